@@ -1,0 +1,50 @@
+"""transformers and PEFT, as the peer: `peer_trainer.py MODEL VARIANT LENGTH`. It prints a step's seconds, and waits."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+RANK, SEQUENCES = 32, 2
+
+
+def median_seconds(work: Callable[[], object], repeats: int = 5, warm_ups: int = 2) -> float:
+    times = []
+    for _ in range(warm_ups + repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warm_ups:])
+
+
+def main(folder: str, variant: str, length: str) -> None:
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    if variant != "plain":
+        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+        own = variant == "liger"  # the compiler does better with Liger's loss alone
+        apply_liger_kernel_to_qwen3(rope=own, rms_norm=own, swiglu=own)
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=RANK, target_modules="all-linear"), autocast_adapter_dtype=False
+    ).train()
+    if variant == "compile":
+        for layer in base.model.layers:
+            layer.compile()
+    tokens = torch.randint(base.config.vocab_size, (SEQUENCES, int(length)), device=device)
+
+    def step() -> float:
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        return loss.item()
+
+    print(median_seconds(step), flush=True)
+    sys.stdin.readline()  # its memory is read meanwhile
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,177 @@
+"""The channel, retries and futures under the SDK's clients."""
+
+import asyncio
+import functools
+import tempfile
+import time
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, from_chunks, to_chunks
+from samebits_client.v1 import model_pb2, model_pb2_grpc
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+P = ParamSpec("P")
+
+MAX_MESSAGE_BYTES = 256 << 20
+SPLIT_BYTES = 16 << 20  # a batch larger than this is sent as several calls
+
+
+class ServiceError(grpc.RpcError):
+    """A call failed. `code()` is its gRPC status, and `details()` the server's message."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(f"{code.name}: {details}")
+        self._code, self._details = code, details
+
+    def code(self) -> grpc.StatusCode:
+        return self._code
+
+    def details(self) -> str:
+        return self._details
+
+
+class APIFuture(Generic[T]):
+    """The result of a call that is under way. It can be awaited."""
+
+    def __init__(self, future: Future[T]) -> None:
+        self._future = future
+
+    def result(self, timeout: float | None = None) -> T:
+        return self._future.result(timeout)
+
+    async def result_async(self, timeout: float | None = None) -> T:
+        return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self._future)), timeout)
+
+    def future(self) -> Future[T]:
+        return self._future
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.result_async().__await__()
+
+
+def queued(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """The async twin of a method that only queues its call: awaiting it gives the future."""
+
+    @functools.wraps(method)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return method(*args, **kwargs)
+
+    return twin
+
+
+def awaited(method: Callable[P, APIFuture[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """The async twin that gives the future's result."""
+
+    @functools.wraps(method)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await method(*args, **kwargs)
+
+    return twin
+
+
+def threaded(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """The async twin of a method that blocks."""
+
+    @functools.wraps(method)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(method, *args, **kwargs)
+
+    return twin
+
+
+def split(messages: Iterable[M]) -> Iterator[list[M]]:
+    """Consecutive runs of messages, each small enough for one call. There is at least one."""
+    run: list[M] = []
+    size = 0
+    for message in messages:
+        if run and size + message.ByteSize() > SPLIT_BYTES:
+            yield run
+            run, size = [], 0
+        run.append(message)
+        size += message.ByteSize()
+    yield run
+
+
+class Connection:
+    """A channel to one server. A call that finds it unavailable is retried for `retry_seconds`."""
+
+    def __init__(self, address: str, retry_seconds: float = 30.0) -> None:
+        self.address, self._retry_seconds = address, retry_seconds
+        options = {"grpc.max_receive_message_length": -1, "grpc.max_reconnect_backoff_ms": 1000}
+        self.channel = grpc.insecure_channel(address, list(options.items()))
+        self._models = model_pb2_grpc.ModelServiceStub(self.channel)
+        self._pool = ThreadPoolExecutor(256, "samebits")
+        self._tokenizer: Any = None
+
+    def call(self, rpc: Callable[[Any], T], request: object) -> T:
+        give_up, pause = None, 0.05
+        while True:
+            try:
+                return rpc(request)
+            except grpc.RpcError as error:
+                give_up = give_up or time.monotonic() + self._retry_seconds
+                if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() >= give_up:
+                    raise ServiceError(error.code(), error.details() or "") from None
+            time.sleep(pause)
+            pause = min(2 * pause, 1.0)
+
+    def submit(self, job: Callable[[], T]) -> APIFuture[T]:
+        return APIFuture(self._pool.submit(job))
+
+    def get_model_info(self) -> model_pb2.GetModelResponse:
+        """The base model's name, fingerprint, vocabulary size, context length and LoRA sites."""
+        return self.call(self._models.GetModel, model_pb2.GetModelRequest())
+
+    def upload_adapter(self, folder: str | Path) -> str:
+        """Send a PEFT adapter folder, and return its digest."""
+        files = {name: Path(folder, name).read_bytes() for name in (CONFIG_FILE, WEIGHTS_FILE)}
+
+        def upload(_: object) -> model_pb2.UploadAdapterResponse:
+            return self._models.UploadAdapter(model_pb2.UploadAdapterRequest(chunk=c) for c in to_chunks(files))
+
+        return self.call(upload, None).adapter_digest
+
+    def download_adapter(self, adapter_digest: str, folder: str | Path) -> Path:
+        """Write an adapter as a PEFT folder."""
+        request = model_pb2.DownloadAdapterRequest(adapter_digest=adapter_digest)
+        return self._download(self._models.DownloadAdapter, request, Path(folder))
+
+    def get_tokenizer(self) -> Any:
+        """The server's tokenizer. This needs transformers, but not torch."""
+        if self._tokenizer is None:
+            from transformers import AutoTokenizer
+
+            with tempfile.TemporaryDirectory() as folder:
+                self._download(self._models.GetTokenizer, model_pb2.GetTokenizerRequest(), Path(folder))
+                self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return self._tokenizer
+
+    def _download(self, rpc: Callable[[Any], Iterable[Any]], request: object, folder: Path) -> Path:
+        files = self.call(lambda r: from_chunks(reply.chunk for reply in rpc(r)), request)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in files.items():
+            (folder / Path(name).name).write_bytes(data)
+        return folder
+
+    get_model_info_async = threaded(get_model_info)
+    upload_adapter_async = threaded(upload_adapter)
+    download_adapter_async = threaded(download_adapter)
+
+    def close(self) -> None:
+        self._retry_seconds = 0
+        self.channel.close()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()

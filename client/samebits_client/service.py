@@ -1,0 +1,118 @@
+"""The trainer service's client."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from samebits_client.connection import Connection, ServiceError, threaded
+from samebits_client.sampling import SamplingClient
+from samebits_client.training import TrainingClient
+from samebits_client.v1 import trainer_pb2 as pb
+from samebits_client.v1 import trainer_pb2_grpc
+
+_REDUCTIONS = {"token_mean": pb.LOSS_REDUCTION_TOKEN_MEAN, "sum": pb.LOSS_REDUCTION_SUM}
+
+
+class ServiceClient(Connection):
+    def __init__(self, address: str = "localhost:50051", retry_seconds: float = 30.0) -> None:
+        super().__init__(address, retry_seconds)
+        self._stub = trainer_pb2_grpc.TrainerServiceStub(self.channel)
+
+    def _create(self, **fields: Any) -> TrainingClient:
+        request = pb.CreateSessionRequest(idempotency_key=uuid.uuid4().hex, **fields)
+        return TrainingClient(self, self.call(self._stub.CreateSession, request).session)
+
+    def _check_model(self, base_model: str | None) -> None:
+        if base_model is not None and base_model != (served := self.get_model_info().name):
+            raise ValueError(f"the trainer at {self.address} serves '{served}', not '{base_model}'")
+
+    def create_lora_training_client(
+        self,
+        base_model: str | None = None,
+        rank: int = 32,
+        seed: int | None = None,
+        train_mlp: bool = True,
+        train_attn: bool = True,
+        train_unembed: bool = True,
+        *,
+        alpha: float = 32.0,
+        target_modules: Sequence[str] | None = None,
+        dropout: float = 0.0,
+        value_head: bool = False,
+        frozen_module_patterns: Sequence[str] = (),
+        loss_reduction: str = "token_mean",
+        adapter_digest: str | None = None,
+    ) -> TrainingClient:
+        """Start a session. `target_modules` overrides the `train_` flags.
+
+        With `adapter_digest`, it starts from that uploaded adapter, whose rank, scale and targets it takes.
+        """
+        self._check_model(base_model)
+        if loss_reduction not in _REDUCTIONS:
+            raise ValueError(f"unknown loss_reduction '{loss_reduction}'; the valid ones are {', '.join(_REDUCTIONS)}")
+        if target_modules is None:
+            flags = {"self_attn": train_attn, "mlp": train_mlp, "lm_head": train_unembed}
+            target_modules = [name for name, wanted in flags.items() if wanted]
+        if not target_modules:
+            raise ValueError("a session needs at least one target module")
+        config = pb.SessionConfig(
+            rank=rank,
+            alpha=alpha,
+            target_modules=_names(target_modules),
+            seed=seed,
+            value_head=value_head,
+            frozen_module_patterns=_names(frozen_module_patterns),
+            loss_reduction=_REDUCTIONS[loss_reduction],
+            dropout=dropout,
+        )
+        return self._create(config=config, adapter_digest=adapter_digest)
+
+    def create_training_client_from_state(self, path: str) -> TrainingClient:
+        """A new session with a checkpoint's settings and factors, and a fresh optimizer."""
+        return self._create(checkpoint_path=path)
+
+    def create_training_client_from_state_with_optimizer(self, path: str) -> TrainingClient:
+        """A new session that goes on, bit for bit, from a checkpoint."""
+        return self._create(checkpoint_path=path, with_optimizer=True)
+
+    def create_sampling_client(
+        self, model_path: str | None = None, base_model: str | None = None, adapter_digest: str = ""
+    ) -> SamplingClient:
+        """For a named sampler export, an adapter's digest, or by default the base model."""
+        self._check_model(base_model)
+        if model_path is not None:
+            exports = {c.path: c.adapter_digest for c in self.list_checkpoints() if c.adapter_digest}
+            if model_path not in exports:
+                raise ServiceError(grpc.StatusCode.NOT_FOUND, f"there is no sampler export '{model_path}'")
+            adapter_digest = exports[model_path]
+        return SamplingClient(self, adapter_digest)
+
+    def list_sessions(self) -> list[pb.Session]:
+        return list(self.call(self._stub.ListSessions, pb.ListSessionsRequest()).sessions)
+
+    def get_training_client(self, session_id: str) -> TrainingClient:
+        """A client for a session that is already open."""
+        for session in self.list_sessions():
+            if session.session_id == session_id:
+                return TrainingClient(self, session)
+        raise ServiceError(grpc.StatusCode.NOT_FOUND, f"there is no session '{session_id}'")
+
+    def list_checkpoints(self, session_id: str = "") -> list[pb.Checkpoint]:
+        return list(self.call(self._stub.ListCheckpoints, pb.ListCheckpointsRequest(session_id=session_id)).checkpoints)
+
+    def delete_checkpoint(self, path: str) -> None:
+        self.call(self._stub.DeleteCheckpoint, pb.DeleteCheckpointRequest(path=path))
+
+    create_lora_training_client_async = threaded(create_lora_training_client)
+    create_training_client_from_state_async = threaded(create_training_client_from_state)
+    create_training_client_from_state_with_optimizer_async = threaded(create_training_client_from_state_with_optimizer)
+    create_sampling_client_async = threaded(create_sampling_client)
+    list_sessions_async = threaded(list_sessions)
+    list_checkpoints_async = threaded(list_checkpoints)
+    delete_checkpoint_async = threaded(delete_checkpoint)
+
+
+def _names(names: Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names

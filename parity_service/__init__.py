@@ -1,0 +1,1 @@
+"""The parity service: it replays rollouts, and judges them bit by bit."""

@@ -1,0 +1,50 @@
+"""From recorded and replayed logprobs to a verdict."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samebits_client import Difference, Outcome, Rollout, Verdict
+
+
+def _steps(values: NDArray[np.float32]) -> NDArray[np.int64]:
+    """Each float32's place among all of them, with -0 one step below +0."""
+    bits = values.view(np.int32).astype(np.int64)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def compare(rollout: Rollout, replayed: Sequence[float], drawn: Sequence[int] | None, greedy: bool) -> Verdict:
+    if rollout.logprobs is None or not rollout.tokens:
+        return Verdict(Outcome.NO_EVIDENCE, "no token has a logprob to compare", rollouts=1)
+    theirs, ours = np.array(rollout.logprobs, np.float32), np.array(replayed, np.float32)
+    ulps = abs(_steps(ours) - _steps(theirs))
+    gap = np.zeros(len(ours))
+    np.subtract(ours, theirs, out=gap, where=ulps > 0, dtype=np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        k3 = np.where(np.isinf(gap), np.inf, np.expm1(gap) - gap)
+    redrawn = np.zeros(len(ours), bool) if drawn is None else np.array(drawn) != np.array(rollout.tokens)
+
+    first, outcome, reason = None, Outcome.PARITY, ""
+    if len(wrong := np.flatnonzero((ulps > 0) | redrawn)):
+        i = int(wrong[0])
+        first = Difference(
+            0, i, rollout.tokens[i], float(theirs[i]), float(ours[i]), None if drawn is None else drawn[i]
+        )
+        outcome = Outcome.NUMERICAL_MISMATCH if ulps.any() else Outcome.DRAW_MISMATCH
+    elif greedy:
+        outcome, reason = Outcome.NO_EVIDENCE, "a greedy token's logprob is always 0; the choice of tokens was right"
+    return Verdict(
+        outcome,
+        reason,
+        rollouts=1,
+        tokens_compared=len(ours),
+        tokens_differing=int((ulps > 0).sum()),
+        greedy_tokens=len(ours) * greedy,
+        draws_checked=len(drawn or ()),
+        draws_differing=int(redrawn.sum()),
+        max_ulps=int(ulps.max()),
+        max_nats=float(abs(gap).max()),
+        k3=float(k3.mean()),
+        first_difference=first,
+    )

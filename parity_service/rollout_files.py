@@ -1,0 +1,112 @@
+"""Rollouts files. docs/rollouts.md gives the format."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from parity_service import json_stream
+from samebits.errors import InvalidInputError, UnsupportedError
+from samebits.sampling import NO_TOP_K, refuse_unmodelled
+from samebits.serving import checks
+from samebits_client import Fingerprint, Rollout, SamplingParams
+from samebits_client.rollouts import JSON_MINUS_INFINITY, ROLLOUT_FORMAT_VERSION
+
+_CHUNK_TOKENS = 16384  # how much of a file is in memory at a time
+_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str
+    fields: Mapping[str, Any]  # as they were read
+    rollout: Rollout
+
+
+def _shown(value: object) -> str:
+    text = "null" if value is None else repr(value)
+    return text if len(text) <= 40 else text[:37] + "..."
+
+
+def _number(name: str, value: Any) -> float:
+    if type(value) not in (int, float) or (type(value) is int and abs(value) >= 2**1000):
+        raise InvalidInputError(f"{name} must be a number, not {_shown(value)}")
+    return float(value)
+
+
+def _integer(name: str, value: Any, bits: int) -> int:
+    """A whole float is taken too, as data frames write one, while it is still exact."""
+    whole = type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53)
+    if not whole or not -(2 ** (bits - 1)) <= value < 2 ** (bits - 1):
+        raise InvalidInputError(f"{name} must be an integer of at most {bits} bits, not {_shown(value)}")
+    return int(value)
+
+
+def _typed(fields: Mapping[str, Any], name: str, kind: type, required: bool = False) -> Any:
+    value = fields.get(name)
+    if value is None and required:
+        raise InvalidInputError(f"{name} is missing; the fields here are {', '.join(fields) or 'none'}")
+    if value is not None and not isinstance(value, kind):
+        words = {"list": "a list", "dict": "an object", "str": "a string"}[kind.__name__]
+        raise InvalidInputError(f"{name} must be {words}, not {_shown(value)}")
+    return value
+
+
+def _tokens(fields: Mapping[str, Any], name: str) -> list[int]:
+    return [_integer(f"{name}[{i}]", value, 32) for i, value in enumerate(_typed(fields, name, list, required=True))]
+
+
+def _sampling(fields: Mapping[str, Any]) -> SamplingParams:
+    if misplaced := [name for name in _SETTINGS if name in fields and "sampling_params" not in fields]:
+        raise InvalidInputError(f"{misplaced[0]} belongs in sampling_params")
+    given = {name: v for name, v in (_typed(fields, "sampling_params", dict) or {}).items() if v is not None}
+    refuse_unmodelled(given.get)
+    seed = given.get("sampling_seed")
+    return SamplingParams(
+        temperature=_number("temperature", given.get("temperature", 1)),
+        top_k=max(-2, min(_integer("top_k", given.get("top_k", -1), 64), NO_TOP_K)),
+        top_p=_number("top_p", given.get("top_p", 1)),
+        min_p=_number("min_p", given.get("min_p", 0)),
+        seed=None if seed is None else _integer("sampling_seed", seed, 64),
+    )
+
+
+def _fingerprint(fields: Mapping[str, Any] | None) -> Fingerprint | None:
+    if fields is None:
+        return None
+    with checks.naming("fingerprint"):
+        names = (_typed(fields, name, str, required=True) for name in ("accumulator", "family", "weights_digest"))
+        return Fingerprint(abs(_integer("arithmetic_version", fields.get("arithmetic_version"), 32)), *names)
+
+
+def parse(fields: Any, with_logprobs: bool) -> Rollout:
+    """With `with_logprobs` they are required, and otherwise ignored."""
+    if not isinstance(fields, dict):
+        raise InvalidInputError(f"a rollout must be a JSON object, not {_shown(fields)}")
+    if fields.get("version") not in (None, ROLLOUT_FORMAT_VERSION):
+        raise UnsupportedError(
+            f"the rollout has format version {_shown(fields['version'])}; this release reads {ROLLOUT_FORMAT_VERSION}"
+        )
+    prompt, tokens, logprobs = _tokens(fields, "prompt_ids"), _tokens(fields, "output_ids"), None
+    if with_logprobs:
+        numbers = [_number(f"logprobs[{i}]", v) for i, v in enumerate(_typed(fields, "logprobs", list, required=True))]
+        logprobs = [-math.inf if number <= JSON_MINUS_INFINITY else number for number in numbers]
+    fingerprint = _fingerprint(_typed(fields, "fingerprint", dict))
+    return Rollout(prompt, tokens, logprobs, _sampling(fields), fingerprint, _typed(fields, "adapter_digest", str))
+
+
+def read(path: str, with_logprobs: bool, vocabulary: int, context: int) -> Iterator[list[Record]]:
+    """A file's checked rollouts, a chunk at a time."""
+    chunk: list[Record] = []
+    tokens = 0
+    for index, (place, fields) in enumerate(json_stream.values(path)):
+        with checks.naming(f"{place} (rollout {index})"):
+            rollout = parse(fields, with_logprobs)
+            checks.rollout(rollout, vocabulary, context)
+        chunk.append(Record(place, fields, rollout))
+        tokens += len(rollout.prompt_ids) + len(rollout.tokens)
+        if tokens >= _CHUNK_TOKENS:
+            yield chunk
+            chunk, tokens = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,194 @@
+"""LoRA adapters: PEFT's files, the digest that names an adapter, and the factors that kernels read."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from samebits.checkpoint import json_digest, tensor_digest
+from samebits.errors import InvalidInputError, UnsupportedError
+from samebits.hub import parse_json, read_bytes
+from samebits.kernels.interface import RANK_STEP, Factors
+from samebits.layers import Site
+from samebits.program import Program
+from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
+
+FORMAT_VERSION = 1
+_KEY = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|base_layer)\.weight")
+# PEFT options that change the arithmetic. Each must be unset.
+_UNSUPPORTED = (
+    *("use_dora", "lora_bias", "fan_in_fan_out", "rank_pattern", "alpha_pattern", "modules_to_save", "use_qalora"),
+    *("layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config"),
+    "use_bdlora",
+)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """bf16 factors (a, b) by site name, on the host."""
+
+    rank: int
+    alpha: float
+    factors: Mapping[str, tuple[Tensor, Tensor]]
+    rank_stabilised: bool = False
+
+    @property
+    def scale(self) -> float:
+        return lora_scale(self.rank, self.alpha, self.rank_stabilised)
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the arithmetic, not the file: tensor order, stored precision and other settings do not change it."""
+        return json_digest([self.scale, {site: list(map(tensor_digest, pair)) for site, pair in self.factors.items()}])
+
+    def config(self, base_model: str) -> str:
+        """The text of adapter_config.json."""
+        return json.dumps(
+            {
+                "peft_type": "LORA",
+                "task_type": "CAUSAL_LM",
+                "base_model_name_or_path": base_model,
+                "r": self.rank,
+                "lora_alpha": self.alpha,
+                "use_rslora": self.rank_stabilised,
+                "lora_dropout": 0.0,
+                "target_modules": sorted(self.factors),
+            },
+            indent=2,
+        )
+
+    def to_bytes(self, base_model: str) -> bytes:
+        """adapter_model.safetensors. It holds the config too, so that one file can travel."""
+        tensors = {
+            f"base_model.model.{site}.lora_{letter}.weight": factor.contiguous()
+            for site, pair in self.factors.items()
+            for letter, factor in zip("AB", pair, strict=True)
+        }
+        about = {"format": "pt", "samebits_version": str(FORMAT_VERSION), "adapter_config": self.config(base_model)}
+        return safetensors.torch.save(tensors, about)
+
+    def products(self, sites: Mapping[str, Site], device: torch.device) -> dict[str, Factors]:
+        """The factors of each product that has an adapted site."""
+        products = blank_products(
+            {name: sites[name] for name in self.factors}, self.rank, self.scale, torch.device("cpu")
+        )
+        for site, a_block, b_block in blocks({name: sites[name] for name in self.factors}, self.rank):
+            products[site.product].a[a_block], products[site.product].b[b_block] = self.factors[site.name]
+        return {name: Factors(f.a.to(device), f.b.to(device), f.scale) for name, f in products.items()}
+
+
+def lora_scale(rank: int, alpha: float, rank_stabilised: bool) -> float:
+    return float(np.float32(alpha / (math.sqrt(rank) if rank_stabilised else rank)))
+
+
+def padded_rank(rank: int) -> int:
+    return -(-rank // RANK_STEP) * RANK_STEP
+
+
+def blocks(sites: Mapping[str, Site], rank: int) -> Iterator[tuple[Site, tuple[slice, slice], tuple[slice, slice]]]:
+    """Where each site's a and b lie in its product's factors: a is stacked, and b is block-diagonal.
+
+    Each block starts at a multiple of 16, so the zeros around it move no bit under any accumulator.
+    """
+    used: dict[str, int] = defaultdict(int)
+    for site in sites.values():
+        ranks = slice(used[site.product], used[site.product] + rank)
+        used[site.product] += padded_rank(rank)
+        yield site, (ranks, slice(None)), (slice(site.offset, site.offset + site.outputs), ranks)
+
+
+def blank_products(sites: Mapping[str, Site], rank: int, scale: float, device: torch.device) -> dict[str, Factors]:
+    """Zero factors, with room for the `blocks` of these sites."""
+    widths = {site.product: (site, padded_rank(block[0].stop)) for site, block, _ in blocks(sites, rank)}
+    zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
+    return {
+        name: Factors(zeros(width, site.inputs), zeros(site.product_outputs, width), scale)
+        for name, (site, width) in widths.items()
+    }
+
+
+def _settings(config: Mapping[str, Any]) -> tuple[int, float, bool]:
+    if config.get("peft_type", "LORA") != "LORA":
+        raise UnsupportedError(f"the adapter's peft_type is '{config['peft_type']}'; only LORA is supported")
+    for option in _UNSUPPORTED:
+        if config.get(option):
+            raise UnsupportedError(f"the adapter option {option} is not supported")
+    if config.get("bias", "none") != "none":
+        raise UnsupportedError("the adapter option bias is not supported")
+    if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights")).lower()):
+        raise UnsupportedError(f"init_lora_weights '{config['init_lora_weights']}' changes the base weights")
+    rank, alpha = config.get("r"), config.get("lora_alpha")
+    if type(rank) is not int or not 0 < rank < 2**31:
+        raise InvalidInputError(f"the adapter's r must be a positive integer, not {rank!r}")
+    if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
+        raise InvalidInputError(f"the adapter's lora_alpha must be a finite number, not {alpha!r}")
+    return rank, float(alpha), bool(config.get("use_rslora"))
+
+
+def parse(weights: bytes, config: str | bytes | None, program: Program) -> Adapter:
+    """Check a PEFT adapter against the model. Without `config`, the weights must be from `Adapter.to_bytes`."""
+    try:
+        tensors = safetensors.torch.load(weights)
+    except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        raise InvalidInputError(f"the adapter's weights are not a safetensors file: {error}") from error
+    about = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")]).get("__metadata__") or {}
+    if (version := about.get("samebits_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
+        raise UnsupportedError(f"the adapter has format version {version}; this release reads {FORMAT_VERSION}")
+    rank, alpha, stabilised = _settings(parse_json(config or about.get("adapter_config", ""), CONFIG_FILE))
+
+    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if not (match := _KEY.fullmatch(key)) or match[1] not in program.sites:
+            if key != "base_model.model.model.embed_tokens.weight" or not _is_base(tensor, program):
+                raise UnsupportedError(f"the adapter's tensor {key} is no LoRA factor of a linear layer of this model")
+        elif match[2] != "base_layer":
+            found[match[1]][match[2]] = tensor
+        elif not _is_base(tensor, program):  # PEFT saves the head's base weight beside a head adapter
+            raise UnsupportedError(f"the adapter's tensor {key} differs from the base model's weight")
+    if not found:
+        raise InvalidInputError("the adapter has no LoRA factors")
+    factors = {
+        name: (
+            _checked(found[name], name, "lora_A", (rank, site.inputs)),
+            _checked(found[name], name, "lora_B", (site.outputs, rank)),
+        )
+        for name, site in program.sites.items()
+        if name in found
+    }
+    return Adapter(rank, alpha, factors, stabilised)
+
+
+def _is_base(tensor: Tensor, program: Program) -> bool:
+    return tensor_digest(tensor) in program.tensor_digests.values()
+
+
+def _checked(tensors: Mapping[str, Tensor], site: str, kind: str, shape: tuple[int, int]) -> Tensor:
+    if kind not in tensors:
+        raise InvalidInputError(f"the adapter lacks {site}.{kind}")
+    if tuple(tensors[kind].shape) != shape or not tensors[kind].is_floating_point():
+        found = f"{tensors[kind].dtype} {list(tensors[kind].shape)}"
+        raise InvalidInputError(
+            f"the adapter's {site}.{kind} is {found}, but this model and r need floats {list(shape)}"
+        )
+    factor = tensors[kind].bfloat16()
+    if not factor.abs().max().isfinite():
+        raise InvalidInputError(f"the adapter's {site}.{kind} holds NaN or infinity")
+    return factor
+
+
+def read(path: Path, program: Program) -> Adapter:
+    """A PEFT folder, or one file from `Adapter.to_bytes`."""
+    if path.is_file():
+        return parse(read_bytes(path), None, program)
+    return parse(read_bytes(path / WEIGHTS_FILE), read_bytes(path / CONFIG_FILE), program)

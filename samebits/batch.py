@@ -1,0 +1,61 @@
+"""The batch record: all that differs between the trainer, the sampler and replay."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from samebits.kernels.interface import Factors, Kernels, Router, Sequences
+
+TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}  # the default size of a micro-batch
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A different adapter for each row."""
+
+    router: Router
+    slots: Tensor  # int32 [rows]
+
+
+Lora = Mapping[str, Factors] | Routing  # a mapping is one adapter for all rows, by product name
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A sampler's store of past keys and values."""
+
+    layer: Callable[[int], tuple[Tensor, Tensor]]  # keys and values, each [slots, kv_heads, size]
+    slots: Tensor  # int64 [rows]: where this batch's own go
+
+
+class Batch:
+    """A flat batch of tokens. It is no dataclass, because FSDP2 copies and casts the contents of those."""
+
+    def __init__(self, kernels: Kernels, tokens: Tensor, sequences: Sequences, lora: Lora, cache: Cache | None = None):
+        self.kernels, self.tokens, self.sequences, self.lora, self.cache = kernels, tokens, sequences, lora, cache
+
+    @staticmethod
+    def packed(kernels: Kernels, tokens: Tensor | Sequence[int], lengths: Sequence[int], lora: Lora) -> "Batch":
+        """Whole sequences, laid end to end."""
+        ids = torch.as_tensor(tokens).to(kernels.device, torch.int64)
+        return Batch(kernels, ids, Sequences.packed(lengths, kernels.device), lora)
+
+
+def pack(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Group sequences, by index, into few batches of at most `budget` tokens. A longer sequence goes alone."""
+    groups: list[list[int]] = []
+    room: list[int] = []
+    first_open = 0
+    order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    for index in order:
+        while first_open < len(room) and room[first_open] < lengths[order[-1]]:
+            first_open += 1
+        group = next((g for g in range(first_open, len(room)) if room[g] >= lengths[index]), len(room))
+        if group == len(room):
+            groups.append([])
+            room.append(budget)
+        groups[group].append(index)
+        room[group] -= lengths[index]
+    return groups

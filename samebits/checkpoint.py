@@ -1,0 +1,139 @@
+"""Hugging Face checkpoints: finding one, building its model, loading its weights, and naming them by a digest."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from samebits.errors import InvalidInputError, UnsupportedError
+from samebits.hub import model_folder, read_json
+from samebits.kernels import rules
+from samebits.layers import LanguageModel, Stored
+from samebits.models import FAMILIES
+
+_FLOATS = ("BF16", "F16", "F32")
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    """SHA-256 of a tensor's shape and bf16 bytes."""
+    digest = hashlib.sha256(repr(list(tensor.shape)).encode())
+    digest.update(tensor.detach().to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().data)
+    return digest.hexdigest()
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _stored(model: nn.Module) -> Iterator[tuple[Tensor, Mapping[str, int]]]:
+    for module in model.modules():
+        if isinstance(module, Stored):
+            for attribute, sources in module.sources.items():
+                yield getattr(module, attribute), sources
+
+
+def tensor_shapes(model: nn.Module) -> dict[str, list[int]]:
+    """The tensors that a checkpoint of this model holds."""
+    return {name: [rows, *weight.shape[1:]] for weight, sources in _stored(model) for name, rows in sources.items()}
+
+
+class Checkpoint:
+    """A model folder. `name` is a hub name or a path."""
+
+    def __init__(self, name: str) -> None:
+        self.folder = model_folder(name)
+        self.config = read_config(self.folder)
+        self.family: str = self.config.model_type
+        self._files: dict[str, Path] = {}
+        self._shapes: dict[str, list[int]] = {}
+        for path in self._weight_files():
+            try:
+                with safe_open(path, "pt") as file:
+                    for tensor in file.keys():  # noqa: SIM118  (a safetensors file is no mapping)
+                        view = file.get_slice(tensor)
+                        if view.get_dtype() not in _FLOATS:
+                            raise UnsupportedError(f"{path}: {tensor} is {view.get_dtype()}, not {'/'.join(_FLOATS)}")
+                        self._files[tensor], self._shapes[tensor] = path, view.get_shape()
+            except (SafetensorError, OSError) as error:
+                raise InvalidInputError(f"cannot read {path}: {error}") from error
+
+    def _weight_files(self) -> list[Path]:
+        index = self.folder / "model.safetensors.index.json"
+        if (self.folder / "model.safetensors").exists():
+            return [self.folder / "model.safetensors"]
+        if not index.exists():
+            raise UnsupportedError(f"{self.folder} has no model.safetensors or {index.name}; only safetensors are read")
+        return [self.folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+
+    def tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
+        with safe_open(self._files[name], "pt") as file:
+            return file.get_slice(name)[rows]
+
+    def head_weight(self, model: LanguageModel) -> Tensor:
+        (name,) = model.lm_head.sources["weight"]
+        return self.tensor(name)
+
+    def build(self, device: torch.device) -> LanguageModel:
+        """The model, without weights, after checking that the files hold just what it needs."""
+        model = FAMILIES[self.family](self.config, device)
+        wanted = tensor_shapes(model)
+        for name, shape in wanted.items():
+            if self._shapes.get(name) != shape:
+                found = f"has shape {self._shapes[name]}" if name in self._shapes else "is missing"
+                raise InvalidInputError(f"{self.folder}: {name} {found}, but config.json implies {shape}")
+        for name in sorted(self._shapes.keys() - wanted.keys()):
+            if name == "lm_head.weight":
+                if not torch.equal(self.tensor(name), self.head_weight(model)):
+                    raise InvalidInputError(
+                        f"{self.folder}: tie_word_embeddings is set, but {name} is not the embedding"
+                    )
+            elif not name.endswith("rotary_emb.inv_freq"):
+                raise UnsupportedError(f"{self.folder}: the tensor {name} has no place in a {self.family} model")
+        return model
+
+    def load(self, model: nn.Module, device: torch.device, rank: int = 0) -> None:
+        """Fill the weights. Of one that is sharded by rows (a DTensor), read only this rank's."""
+        model.to_empty(device=device)
+        for weight, sources in _stored(model):
+            local: Tensor = weight.to_local() if hasattr(weight, "to_local") else weight
+            ranks = weight.device_mesh.size() if hasattr(weight, "device_mesh") else 1
+            start = -rank * -(-len(weight) // ranks) if ranks > 1 else 0  # of each source, in local rows
+            for name, rows in sources.items():
+                first, last = max(start, 0), min(start + rows, len(local))
+                if first < last:
+                    local.detach()[first:last].copy_(self.tensor(name, slice(first - start, last - start)))
+                start += rows
+
+    def digests(self, model: nn.Module) -> dict[str, str]:
+        """The digest of each tensor that the model reads. File layout and stored precision do not change it."""
+        names = list(tensor_shapes(model))
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+            return dict(zip(names, pool.map(lambda name: tensor_digest(self.tensor(name)), names), strict=True))
+
+
+def read_config(folder: Path) -> Any:
+    raw = read_json(folder / "config.json")
+    kind, architectures = raw.get("model_type"), raw.get("architectures") or []
+    supported = ", ".join(family.architectures[name] for name, family in FAMILIES.items())
+    if not isinstance(kind, str) or kind not in FAMILIES or set(architectures) - {FAMILIES[kind].architectures[kind]}:
+        named = f"{', '.join(map(str, architectures))} (model_type '{kind}')".lstrip()
+        raise UnsupportedError(f"the architecture {named} is not supported; the supported ones are {supported}")
+    if raw.get("quantization_config"):
+        raise UnsupportedError("quantization_config is not supported; use the unquantised checkpoint")
+
+    from transformers import AutoConfig  # slow to import, and not needed to refuse
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds
+        raise InvalidInputError(f"{folder / 'config.json'}: {error}") from error
+    if config.vocab_size > rules.MAX_VOCABULARY:
+        raise UnsupportedError(f"vocab_size {config.vocab_size} is over the limit of {rules.MAX_VOCABULARY}")
+    return config

@@ -1,0 +1,153 @@
+"""The CPU's kernels: numba for the forward pass, torch for the backward pass."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits.errors import UnsupportedError
+from samebits.kernels.cpu import attention, head, product, rowwise
+from samebits.kernels.cpu.backward import TorchBackward
+from samebits.kernels.cpu.jit import Array
+from samebits.kernels.interface import (
+    Distribution,
+    Factors,
+    Heads,
+    Kernels,
+    Router,
+    RowSampling,
+    Sequences,
+    score_scale,
+)
+
+ACCUMULATORS = ("fma", "hopper")
+_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(1))
+_NO_VECTOR, _NO_TABLE, _NO_ENTRIES = np.empty(0, np.int16), np.empty((0, 0), np.int32), np.empty(0, np.int64)
+
+
+def _bits(x: Tensor | None) -> Array:
+    """A view of a float tensor as int16, since numpy has no bf16. The caller keeps the tensor alive.
+
+    It goes by address, because `Tensor.numpy` would stop FSDP2 from ever freeing the storage.
+    """
+    if x is None:
+        return _NO_VECTOR
+    assert x.is_contiguous() and x.is_cpu
+    shape = (*x.shape[:-1], x.shape[-1] * x.itemsize // 2)
+    return np.ndarray(shape, np.int16, _MEMORY, max(x.data_ptr() - 1, 0))
+
+
+def _arrays(*tensors: Tensor) -> list[Array]:
+    return [tensor.contiguous().numpy() for tensor in tensors]
+
+
+def _row_arrays(logits: Tensor, d: Distribution) -> list[Array]:
+    return _arrays(logits, d.sampling.temperature, d.sampling.min_p, d.top, d.cut, d.masses)
+
+
+class _LoopRouter:
+    def __init__(self, kernels: Kernels, slots: int) -> None:
+        self._kernels = kernels
+        self._slots: list[Mapping[str, Factors]] = [{}] * slots
+
+    def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        self._slots[slot] = factors
+
+    def term(
+        self, name: str, x: Tensor, slots: Tensor, outputs: int, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        present = set(slots.tolist())
+        live = {slot: self._slots[slot][name] for slot in present if name in self._slots[slot]}
+        if len(present) == len(live) == 1:
+            return self._kernels.lora_term(x, live[present.pop()], bias, dtype)[1]
+        out = torch.zeros(len(x), outputs, dtype=dtype) if bias is None else bias.to(dtype).repeat(len(x), 1)
+        for slot, factors in live.items():
+            rows = slots == slot
+            out[rows] = self._kernels.lora_term(x[rows], factors, bias, dtype)[1]
+        return out
+
+
+class CpuKernels(TorchBackward):
+    def __init__(self, accumulator: str) -> None:
+        if accumulator not in ACCUMULATORS:
+            raise UnsupportedError(f"a CPU has the accumulators {' and '.join(ACCUMULATORS)}, not '{accumulator}'")
+        self.device, self.accumulator = torch.device("cpu"), accumulator
+        self._as_hopper = accumulator == "hopper"
+        self.threads = numba.config.NUMBA_NUM_THREADS
+
+    def product(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        addend: Tensor | None = None,
+        scale: float = 1.0,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> Tensor:
+        if addend is not None and addend.dim() == 2:
+            out, bias = addend, None
+        else:
+            out, bias = torch.empty(len(x), len(weight), dtype=dtype), addend
+        product.product(
+            _bits(x), _bits(weight), scale, _bits(bias), _bits(out), out is addend, self._as_hopper, self.threads
+        )
+        return out
+
+    def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
+        return _LoopRouter(self, slots)
+
+    def add_norm(self, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        total, out = x if branch is None else torch.empty_like(x), torch.empty_like(x)
+        other = x if branch is None else branch
+        rowwise.add_norm(_bits(x), _bits(other), _bits(weight), eps, _bits(total), _bits(out), branch is not None)
+        return total, out
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        rowwise.swiglu(_bits(gate_up), _bits(out))
+        return out
+
+    def rotate(
+        self, qkv: Tensor, heads: Heads, positions: Tensor, keys: Tensor, values: Tensor, slots: Tensor
+    ) -> Tensor:
+        queries = qkv.new_empty(len(qkv), heads.query_heads, heads.size)
+        inputs = map(_bits, (qkv.view(len(qkv), -1, heads.size), heads.query_norm, heads.key_norm))
+        rowwise.rotate(*inputs, heads.eps, *_arrays(heads.rope, positions, slots), *map(_bits, (queries, keys, values)))
+        return queries
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        out, log_sum = torch.empty_like(queries), torch.empty(queries.shape[:2], dtype=torch.float32)
+        attention.attend(
+            *map(_bits, (queries, keys, values)),
+            sequences.positions.numpy(),
+            np.arange(len(queries) + 1) if sequences.starts is None else sequences.starts.numpy(),
+            _NO_TABLE if sequences.table is None else sequences.table.numpy(),
+            _NO_ENTRIES if sequences.entries is None else sequences.entries.numpy(),
+            score_scale(queries.shape[2]),
+            _bits(out),
+            log_sum.numpy(),
+            self._as_hopper,
+            self.threads,
+        )
+        return out, log_sum
+
+    def distribution(self, logits: Tensor, sampling: RowSampling) -> Distribution:
+        cut, mass = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits), 1, dtype=torch.int64)
+        top = logits.amax(-1)
+        head.distribution(
+            *_arrays(logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, top, cut, mass)
+        )
+        return Distribution(sampling, top, cut, mass)
+
+    def logprobs(self, logits: Tensor, distribution: Distribution, tokens: Tensor | None) -> Tensor:
+        first = torch.zeros_like(distribution.cut) if tokens is None else tokens
+        out = logits.new_empty(len(logits), logits.shape[1] if tokens is None else 1)
+        head.logprobs(*_row_arrays(logits, distribution), *_arrays(first, out))
+        return out if tokens is None else out[:, 0]
+
+    def draw(self, logits: Tensor, distribution: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
+        out = torch.empty_like(distribution.cut)
+        head.draw(*_row_arrays(logits, distribution), *_arrays(seeds, positions, out))
+        return out

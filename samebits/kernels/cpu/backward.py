@@ -1,0 +1,66 @@
+"""Backward passes on a CPU: plain torch, in float32."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from samebits.kernels.interface import Distribution, Heads, Kernels, Sequences
+
+
+def _norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    inverse = x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    unit, grad = x.mul_(inverse), grad * weight.float()
+    return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(inverse)
+
+
+class TorchBackward(Kernels):
+    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        if into is None:
+            return (a.float() @ b.float()).to(dtype)
+        return into.copy_(into.float().addmm_(a.float(), b.float()))
+
+    def norm_backward(self, grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        result = _norm_gradient(grad, x, weight, eps)
+        return (result if grad_sum is None else result.add_(grad_sum)).bfloat16()
+
+    def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, -1)
+        result = torch.empty_like(gate_up)
+        grad_gate, grad_up = result.chunk(2, -1)
+        grad = grad.float()
+        grad_gate.copy_(torch.ops.aten.silu_backward(grad * up, gate))
+        grad_up.copy_(functional.silu(gate).mul_(grad))
+        return result
+
+    def rotate_backward(self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, positions: Tensor) -> Tensor:
+        cos, sin = heads.rope[positions, None].chunk(2, -1)
+        inputs = qkv.view(len(qkv), -1, heads.size).split([heads.query_heads, heads.kv_heads, heads.kv_heads], 1)
+        parts = []
+        for grad, x, weight in zip(grads, inputs, (heads.query_norm, heads.key_norm), strict=False):
+            first, second = grad.float().chunk(2, -1)
+            part = torch.cat([first * cos + second * sin, second * cos - first * sin], -1)
+            parts.append((part if weight is None else _norm_gradient(part, x, weight, heads.eps)).bfloat16())
+        return torch.cat([*parts, grads[2].bfloat16()], 1).flatten(1)
+
+    def attend_backward(
+        self, grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sum: Tensor, sequences: Sequences
+    ) -> Sequence[Tensor]:
+        assert sequences.starts is not None
+        results = [torch.empty(x.shape) for x in inputs]
+        for first, last in pairwise(sequences.starts.tolist()):
+            q, k, v = (x[None, first:last].transpose(1, 2).float().requires_grad_() for x in inputs)
+            with torch.enable_grad():
+                again = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            parts = torch.autograd.grad(again, (q, k, v), grad[None, first:last].transpose(1, 2).float())
+            for result, part in zip(results, parts, strict=True):
+                result[first:last] = part[0].transpose(0, 1)
+        return results
+
+    def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:
+        result = self.logprobs(logits, distribution, None).exp_()
+        result[torch.arange(len(tokens)), tokens] -= 1
+        return result.mul_((-grad / distribution.sampling.temperature)[:, None]).bfloat16()

@@ -1,0 +1,56 @@
+"""A GPU's kernels: Triton, with cuBLAS for large products."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from samebits.errors import UnsupportedError
+from samebits.kernels.gpu import attention, attention_backward, head, rowwise
+from samebits.kernels.gpu.product import Products, matmul
+from samebits.kernels.gpu.router import TableRouter
+from samebits.kernels.interface import Kernels, Router
+
+
+class GpuKernels(Kernels):
+    def __init__(self, device: torch.device, accumulator: str) -> None:
+        self.device, self.accumulator = device, accumulator
+        self.products = Products()
+
+    @staticmethod
+    def for_device(device: torch.device) -> "GpuKernels":
+        """Also makes the device current, since Triton launches there."""
+        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        torch.cuda.set_device(device)
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            raise UnsupportedError(f"{torch.cuda.get_device_name(device)} has no bf16 tensor cores")
+        return GpuKernels(device, "hopper" if major == 9 else f"sm_{major}{minor}")
+
+    def product(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        addend: Tensor | None = None,
+        scale: float = 1.0,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> Tensor:
+        return self.products(x, weight, addend, scale, dtype)
+
+    def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
+        return TableRouter(names, slots, max_rank, self.device)
+
+    add_norm = staticmethod(rowwise.add_norm)
+    swiglu = staticmethod(rowwise.swiglu)
+    rotate = staticmethod(rowwise.rotate)
+    attend = staticmethod(attention.attend)
+    distribution = staticmethod(head.distribution)
+    logprobs = staticmethod(head.logprobs)
+    draw = staticmethod(head.draw)
+
+    matmul = staticmethod(matmul)
+    norm_backward = staticmethod(rowwise.norm_backward)
+    swiglu_backward = staticmethod(rowwise.swiglu_backward)
+    rotate_backward = staticmethod(rowwise.rotate_backward)
+    attend_backward = staticmethod(attention_backward.attend_backward)
+    logprobs_backward = staticmethod(head.logprobs_backward)

@@ -1,0 +1,157 @@
+"""Matrix products: Triton for few rows, and cuBLAS without split-K for many. Both walk K once, in order."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.kernels.gpu.scalar import EXACT
+
+_log = logging.getLogger(__name__)
+_CUBLAS_ROWS = 257  # from here on cuBLAS is faster
+_CUBLAS_STEP = 64
+
+
+class Tile(NamedTuple):
+    """A launch shape. It tunes speed and moves no bit."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def choose_tile(rows: int, columns: int, depth: int) -> Tile:
+    if depth <= 128:
+        return Tile(16 if rows <= 16 else 64, 128, 32, 4, 2)
+    if rows <= 16:
+        return Tile(16, 32, 256, 2, 5)
+    if rows <= 64 or columns <= 128:
+        return Tile(64, 32, 256, 4, 4) if columns <= 8192 else Tile(64, 64, 128, 4, 4)
+    return Tile(64, 64, 128, 4, 4) if rows <= 256 and columns <= 8192 else Tile(128, 128, 64, 8, 4)
+
+
+@triton.jit
+def accumulate(
+    x: tl.tensor, weight: tl.tensor, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+) -> tl.tensor:
+    """The product of the rows that start at the pointers `x` [BM] and `weight` [BN]."""
+    k = tl.arange(0, BK)
+    left, right = x[:, None] + k[None, :], weight[None, :] + k[:, None]
+    total = tl.zeros((BM, BN), tl.float32)
+    for first in range(0, K, BK):
+        if K % BK == 0:
+            total = tl.dot(tl.load(left), tl.load(right), total)
+        else:
+            inside = k < K - first
+            total = tl.dot(tl.load(left, inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0), total)
+        left += BK
+        right += BK
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    scale: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    ADDEND_STRIDE: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
+    n = (tl.program_id(1) * BN + tl.arange(0, BN)).to(tl.int64)
+    total = accumulate(x + tl.minimum(m, rows - 1) * K, weight + tl.minimum(n, N - 1) * K, K, BM, BN, BK) * scale
+    inside = (m[:, None] < rows) & (n[None, :] < N)
+    if addend is not None:
+        total += tl.load(addend + m[:, None] * ADDEND_STRIDE + n[None, :], inside, 0.0).to(tl.float32)
+    tl.store(out + m[:, None] * N + n[None, :], total.to(out.dtype.element_ty), inside)
+
+
+def triton_product(
+    x: Tensor, weight: Tensor, addend: Tensor | None, scale: float, dtype: torch.dtype, tile: Tile | None = None
+) -> Tensor:
+    (rows, depth), columns = x.shape, weight.shape[0]
+    in_place = addend is not None and addend.dim() == 2
+    out = addend if addend is not None and in_place else x.new_empty(rows, columns, dtype=dtype)
+    tile = tile or choose_tile(rows, columns, depth)
+    _product[-(-rows // tile.rows), -(-columns // tile.columns)](
+        *(x, weight, addend, out, rows, scale, columns, depth, columns * in_place, *tile[:3]),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **EXACT,
+    )
+    return out
+
+
+@contextmanager
+def _without_split_k() -> Iterator[None]:
+    # Backward passes, whose thin products need split-K for speed, keep it.
+    cuda = torch.backends.cuda
+    cuda.preferred_blas_library("cublaslt")
+    cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+    try:
+        yield
+    finally:
+        cuda.matmul.allow_bf16_reduced_precision_reduction = (False, True)
+
+
+def matmul(a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+    if dtype == a.dtype:
+        return a @ b if into is None else into.addmm_(a, b)
+    return torch.mm(a, b, out_dtype=dtype) if into is None else torch.addmm(into, a, b, out_dtype=dtype, out=into)
+
+
+def cublas_product(x: Tensor, weight: Tensor, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
+    with _without_split_k():
+        return matmul(x, weight.T, dtype, addend)
+
+
+class Products:
+    """Chooses between the two by shape.
+
+    cuBLAS picks its own kernel and promises no order, so it gets a class of shapes only after it has equalled
+    Triton on one of them.
+    """
+
+    def __init__(self) -> None:
+        self.cublas_is_exact: dict[tuple[object, ...], bool] = {}
+
+    def __call__(self, x: Tensor, weight: Tensor, addend: Tensor | None, scale: float, dtype: torch.dtype) -> Tensor:
+        (rows, depth), columns = x.shape, weight.shape[0]
+        if (
+            rows >= _CUBLAS_ROWS
+            and min(depth, columns) >= 1024
+            and depth % _CUBLAS_STEP == columns % _CUBLAS_STEP == 0
+            and scale == 1
+            and (addend is None or addend.dim() == 2)
+            and not torch.cuda.is_current_stream_capturing()
+            and self._trusted(rows, weight, addend is not None, dtype)
+        ):
+            return cublas_product(x, weight, addend, dtype)
+        return triton_product(x, weight, addend, scale, dtype)
+
+    def _trusted(self, rows: int, weight: Tensor, adds: bool, dtype: torch.dtype) -> bool:
+        kind = (rows.bit_length(), *weight.shape, adds, dtype)
+        if kind not in self.cublas_is_exact:
+            # Random rows, since the caller's may be zeros, on which any order agrees.
+            noise = torch.Generator(weight.device).manual_seed(0)
+            x = weight.new_empty(rows, weight.shape[1]).normal_(generator=noise)
+            first = x.new_empty(rows, len(weight), dtype=dtype).normal_(generator=noise) if adds else None
+            theirs = cublas_product(x, weight, None if first is None else first.clone(), dtype)
+            self.cublas_is_exact[kind] = torch.equal(theirs, triton_product(x, weight, first, 1.0, dtype))
+            if not self.cublas_is_exact[kind]:
+                _log.warning("cuBLAS breaks the product rule for %d rows by %s; using Triton", rows, weight.shape)
+        return self.cublas_is_exact[kind]

@@ -1,0 +1,110 @@
+"""LoRA terms for a batch of mixed adapters.
+
+The kernels find an adapter through a table of addresses. So adapters keep their own size and rank, loading one copies
+nothing, and a captured CUDA graph serves adapters that arrive later.
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.kernels.gpu.product import accumulate
+from samebits.kernels.gpu.scalar import EXACT
+from samebits.kernels.interface import RANK_STEP, Factors
+
+_FIELDS = tl.constexpr(4)  # of a table entry: the addresses of a and b, the rank, and the scale's float32 bits
+_STEP = tl.constexpr(RANK_STEP)
+_RANK_PROGRAMS = 6
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _shrink(
+    x: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    low: tl.tensor,
+    rows: tl.tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
+    mine = tl.load(slots + m, m < rows, -1) == tl.program_id(2)
+    if tl.max(mine.to(tl.int32)) == 0:
+        return
+    entry = table + tl.program_id(2) * _FIELDS
+    a = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.bfloat16)), 16)
+    scale = tl.load(entry + 3).to(tl.int32).to(tl.float32, bitcast=True)
+    for first in range(tl.program_id(1) * _STEP, tl.load(entry + 2).to(tl.int32), tl.num_programs(1) * _STEP):
+        r = first + tl.arange(0, _STEP)
+        total = accumulate(x + tl.minimum(m, rows - 1) * K, a + r * K, K, BM, _STEP, BK) * scale
+        tl.store(low + m[:, None] * WIDTH + r[None, :], total.to(tl.bfloat16), mine[:, None])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _expand(
+    low: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
+    mine = tl.load(slots + m, m < rows, -1) == tl.program_id(2)
+    if tl.max(mine.to(tl.int32)) == 0:
+        return
+    entry = table + tl.program_id(2) * _FIELDS
+    b = tl.multiple_of(tl.load(entry + 1).to(tl.pointer_type(tl.bfloat16)), 16)
+    rank = tl.load(entry + 2).to(tl.int32) // _STEP * _STEP  # tells the compiler that rows of b are aligned
+    n = tl.program_id(1) * BN + tl.arange(0, BN)
+    total = tl.zeros((BM, BN), tl.float32)
+    for first in range(0, rank, _STEP):
+        r = first + tl.arange(0, _STEP)
+        left = tl.load(low + m[:, None] * WIDTH + r[None, :], mine[:, None], 0.0)
+        total = tl.dot(left, tl.load(b + n[None, :] * rank + r[:, None], n[None, :] < N, 0.0), total)
+    if bias is not None:
+        total += tl.load(bias + n, n < N, 0.0).to(tl.float32)[None, :]
+    tl.store(out + m[:, None] * N + n[None, :], total.to(out.dtype.element_ty), mine[:, None] & (n[None, :] < N))
+
+
+class TableRouter:
+    def __init__(self, names: Sequence[str], slots: int, max_rank: int, device: torch.device) -> None:
+        self._table = torch.zeros(len(names), slots, _FIELDS.value, dtype=torch.int64, device=device)
+        self._entries = dict(zip(names, self._table, strict=True))
+        self._width = -(-max_rank // RANK_STEP) * RANK_STEP
+
+    def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        def entry(f: Factors | None) -> list[int]:
+            if f is None:
+                return [0, 0, 0, 0]
+            assert len(f.a) <= self._width
+            return [f.a.data_ptr(), f.b.data_ptr(), len(f.a), *struct.unpack("i", struct.pack("f", f.scale))]
+
+        self._table[:, slot].copy_(torch.tensor([entry(factors.get(name)) for name in self._entries], device="cpu"))
+
+    def term(
+        self, name: str, x: Tensor, slots: Tensor, outputs: int, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        rows, depth = x.shape
+        table = self._entries[name]
+        low, out = x.new_empty(rows, self._width), x.new_empty(rows, outputs, dtype=dtype)
+        height = 16 if rows <= 64 else 64
+        tiles = -(-rows // height)
+        _shrink[tiles, _RANK_PROGRAMS, len(table)](
+            x, slots, table, low, rows, depth, self._width, height, 256, num_warps=4, num_stages=5, **EXACT
+        )
+        height = 16 if rows <= 16 else 64
+        _expand[-(-rows // height), -(-outputs // 256), len(table)](
+            low, slots, table, bias, out, rows, outputs, self._width, height, 256, num_warps=8, **EXACT
+        )
+        return out

@@ -1,0 +1,65 @@
+"""Scalar rules in Triton: exp, log and the pairwise sum. Every float here is a float32."""
+
+import triton
+import triton.language as tl
+
+from samebits.kernels import rules
+
+# Every forward kernel is launched with these: no contraction into FMAs, and no flushing of subnormals.
+EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+_E6, _E5, _E4, _E3, _E2, _E1 = map(tl.constexpr, rules.EXP2_COEFFICIENTS)
+_L4, _L3, _L2, _L1 = map(tl.constexpr, rules.LOG_COEFFICIENTS)
+_LOG2_E_HIGH, _LOG2_E_LOW = map(tl.constexpr, rules.LOG2_E)
+_LN_2_HIGH, _LN_2_LOW = map(tl.constexpr, rules.LN_2)
+_ROUNDER, _FLOOR, _LIMIT = map(tl.constexpr, (rules.ROUNDER, rules.EXP2_FLOOR, rules.EXP_LIMIT))
+_SQRT_HALF = tl.constexpr(rules.SQRT_HALF_BITS)
+
+
+@triton.jit
+def _scaled_exp2(f: tl.tensor, rounded: tl.tensor) -> tl.tensor:
+    p = tl.fma(tl.fma(tl.fma(tl.fma(tl.fma(f, _E6, _E5), f, _E4), f, _E3), f, _E2), f, _E1)
+    return tl.fma(p, f, 1.0) * (rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    """2^x for x <= 0."""
+    x = tl.maximum(x, _FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    rounded = x + _ROUNDER
+    return _scaled_exp2(x - (rounded - _ROUNDER), rounded)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    x = tl.minimum(tl.maximum(x, -_LIMIT), _LIMIT)
+    rounded = tl.fma(x, _LOG2_E_HIGH, _ROUNDER)
+    return _scaled_exp2(tl.fma(x, _LOG2_E_LOW, tl.fma(x, _LOG2_E_HIGH, _ROUNDER - rounded)), rounded)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    """The natural logarithm of a positive, normal x."""
+    bits = x.to(tl.int32, bitcast=True)
+    exponent = (bits - _SQRT_HALF) >> 23
+    f = (bits - (exponent << 23)).to(tl.float32, bitcast=True) - 1.0
+    s = tl.div_rn(f, f + 2.0)
+    square = s * s
+    series = tl.fma(tl.fma(tl.fma(square, _L4, _L3), square, _L2), square, _L1)
+    n = exponent.to(tl.float32)
+    return tl.fma(n, _LN_2_HIGH, f + tl.fma(s, tl.fma(series, square, -f), n * _LN_2_LOW))
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(x.shape, 1.0, tl.float32), x)
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """[rows, 1] from [rows, a power of two], zero past SIZE. A sum of two terms has only one order."""
+    sums = x * x
+    for _ in tl.static_range(20):
+        if sums.shape[1] > 1:
+            sums = tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)), 2)
+    return reciprocal(tl.sqrt_rn(tl.div_rn(sums, tl.full(sums.shape, SIZE, tl.float32)) + eps))

@@ -1,0 +1,187 @@
+"""What a device must provide, and the records that its kernels take.
+
+Forward kernels follow docs/arithmetic.md to the bit. Backward kernels use ordinary numerics, but repeat exactly.
+Tensors are contiguous and bf16 unless a docstring says otherwise.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from samebits.kernels import rules
+
+RANK_STEP = 16  # factors are zero-padded to a multiple of this rank, which moves no bit
+NO_CUT = -(2**63)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """One LoRA term of a product: `scale * x @ a.T @ b.T`."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Which rows of a flat batch form a sequence, and where each sequence's keys are.
+
+    Rows of one sequence have consecutive positions. Without a table, the keys are the batch's own rows.
+    """
+
+    positions: Tensor  # int64 [rows]
+    starts: Tensor | None  # int64 [sequences + 1]; None when each row is a sequence of its own, as in decode
+    longest: int  # the most rows in one sequence
+    table: Tensor | None = None  # int32 [entries, context]: the cache slot of each position
+    entries: Tensor | None = None  # int64 [sequences]: each sequence's row of the table
+
+    @staticmethod
+    def packed(lengths: Sequence[int], device: torch.device) -> "Sequences":
+        """Whole sequences, laid end to end."""
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        starts = torch.tensor([0, *accumulate(lengths)])
+        return Sequences(positions.to(device), starts.to(device), max(lengths))
+
+
+@dataclass(frozen=True)
+class Heads:
+    """How a row of the joint query, key and value product becomes attention's inputs."""
+
+    query_heads: int
+    kv_heads: int
+    size: int
+    rope: Tensor  # float32 [positions, size]: the cosines, then the sines
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class RowSampling:
+    """The sampling settings of each row."""
+
+    temperature: Tensor  # float32
+    top_k: Tensor  # int32; the vocabulary's size or more for none
+    top_p: Tensor  # float32
+    min_p: Tensor  # float32
+    ranked: bool  # whether any row may have a top-k or a top-p; False saves the threshold search
+
+    def __getitem__(self, rows: slice) -> "RowSampling":
+        return RowSampling(self.temperature[rows], self.top_k[rows], self.top_p[rows], self.min_p[rows], self.ranked)
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What turns a row of logits into probabilities: a few numbers a row, and no mask."""
+
+    sampling: RowSampling
+    top: Tensor  # float32: the largest logit
+    cut: Tensor  # int64: the order (logit, then lower id) of the last token that top-k and top-p keep
+    masses: Tensor  # int64 [rows, pieces]: the kept mass of consecutive pieces of the vocabulary
+
+
+class Router(Protocol):
+    """The LoRA terms of a batch whose rows use different adapters, held in numbered slots."""
+
+    def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        """Put an adapter, by product name, in a slot. The caller keeps the tensors alive."""
+
+    def term(
+        self, name: str, x: Tensor, slots: Tensor, outputs: int, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """`Kernels.lora_term` for each row, from the slot that `slots` (int32) gives it."""
+
+
+def score_scale(head_size: int) -> float:
+    """The factor from a query-key product to a base-2 score. Kernels round it to float32."""
+    return (rules.LOG2_E[0] + rules.LOG2_E[1]) / math.sqrt(head_size)
+
+
+class Kernels(ABC):
+    """The kernels of one device."""
+
+    device: torch.device
+    accumulator: str
+
+    @abstractmethod
+    def product(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        addend: Tensor | None = None,
+        scale: float = 1.0,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> Tensor:
+        """`x @ weight.T * scale + addend`. An addend is a bias, or a matrix of `dtype` that is overwritten."""
+
+    def lora_term(self, x: Tensor, factors: Factors, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The low-rank activations, and the addend that joins the base product."""
+        low = self.product(x, factors.a, scale=factors.scale)
+        return low, self.product(low, factors.b, bias, dtype=dtype)
+
+    @abstractmethod
+    def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
+        """Empty slots for adapters of the named products."""
+
+    @abstractmethod
+    def add_norm(self, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """`x + branch`, and its RMSNorm."""
+
+    @abstractmethod
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        """`silu(gate) * up`, from rows that hold the gate and then up."""
+
+    @abstractmethod
+    def rotate(
+        self, qkv: Tensor, heads: Heads, positions: Tensor, keys: Tensor, values: Tensor, slots: Tensor
+    ) -> Tensor:
+        """Norm and rotate. Return the queries [rows, heads, size], and store keys and values at `slots`."""
+
+    @abstractmethod
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        """Causal attention, and each row and head's base-2 log-sum-exp (float32, for the backward pass only)."""
+
+    @abstractmethod
+    def distribution(self, logits: Tensor, sampling: RowSampling) -> Distribution:
+        """Temper and filter float32 logits."""
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, distribution: Distribution, tokens: Tensor | None) -> Tensor:
+        """The logprob of one token (int64) a row, or of all tokens; -inf outside the kept set."""
+
+    @abstractmethod
+    def draw(self, logits: Tensor, distribution: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
+        """The token that each row's seed draws for the given position (all int64)."""
+
+    @abstractmethod
+    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        """An ordinary `a @ b` of any strides, added to `into` in place if given. For backward passes."""
+
+    @abstractmethod
+    def norm_backward(self, grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The gradient of `add_norm`'s sum `x`, from those of the norm and of the sum itself."""
+
+    @abstractmethod
+    def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> Tensor:
+        """The gradient of `gate_up`."""
+
+    @abstractmethod
+    def rotate_backward(self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, positions: Tensor) -> Tensor:
+        """The gradient of `qkv`, from those of the queries, keys and values."""
+
+    @abstractmethod
+    def attend_backward(
+        self, grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sum: Tensor, sequences: Sequences
+    ) -> Sequence[Tensor]:
+        """The gradients of `inputs`: the queries, keys and values of packed sequences."""
+
+    @abstractmethod
+    def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:
+        """The gradient of the logits, in bf16, from that of one kept token's logprob a row."""

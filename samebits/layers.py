@@ -1,0 +1,136 @@
+"""The layers that model families are composed of. Each is told its Hugging Face name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from samebits import ops
+from samebits.batch import Batch
+from samebits.kernels.interface import Heads
+
+
+@dataclass(frozen=True)
+class Site:
+    """A linear layer as transformers and PEFT know it: some rows of one of our products."""
+
+    name: str
+    product: str
+    inputs: int
+    outputs: int
+    offset: int
+    product_outputs: int
+
+
+class Stored(nn.Module):
+    """A layer with weights. `sources` names the checkpoint tensors that each is stacked from, with their rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: dict[str, Mapping[str, int]] = {}
+
+    def _declare(self, attribute: str, sources: Mapping[str, int], *width: int) -> nn.Parameter:
+        self.sources[attribute] = sources
+        return nn.Parameter(torch.empty(sum(sources.values()), *width, dtype=torch.bfloat16, device="meta"), False)
+
+
+class Table(Stored):
+    """One tensor under its own name: an embedding, or a norm's gain."""
+
+    def __init__(self, name: str, rows: int, *width: int) -> None:
+        super().__init__()
+        self.weight = self._declare("weight", {f"{name}.weight": rows}, *width)
+
+
+class Linear(Stored):
+    """One product for all the sites that read the same input. `stored_as` names a tied weight."""
+
+    def __init__(self, inputs: int, sites: Mapping[str, int], bias: bool = False, stored_as: str | None = None) -> None:
+        super().__init__()
+        self.name = next(iter(sites))
+        self.weight = self._declare("weight", {f"{stored_as or site}.weight": n for site, n in sites.items()}, inputs)
+        self.bias = self._declare("bias", {f"{site}.bias": n for site, n in sites.items()}) if bias else None
+        self.sites: list[Site] = []
+        for site, outputs in sites.items():
+            offset = sum(earlier.outputs for earlier in self.sites)
+            self.sites.append(Site(site, self.name, inputs, outputs, offset, sum(sites.values())))
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return ops.linear(batch, self.name, x, self.weight, self.bias)
+
+
+class AddNorm(Table):
+    """Adds a branch to the residual stream, and returns the sum and its RMSNorm."""
+
+    def __init__(self, name: str, size: int, eps: float) -> None:
+        super().__init__(name, size)
+        self.eps = eps
+
+    def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        return ops.add_norm(batch.kernels, residual, branch, self.weight, self.eps)
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, name: str, hidden: int, inner: int, bias: bool) -> None:
+        super().__init__()
+        self.gate_up = Linear(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias)
+        self.down = Linear(inner, {f"{name}.down_proj": hidden}, bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.down(ops.swiglu(batch.kernels, self.gate_up(x, batch)), batch)
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    query_heads: int
+    kv_heads: int
+    size: int
+    qkv_bias: bool
+    out_bias: bool
+    qk_norm: bool
+
+
+class Attention(nn.Module):
+    """Grouped-query attention with RoPE. `index` is its place in a sampler's cache."""
+
+    def __init__(self, name: str, index: int, hidden: int, shape: AttentionShape, eps: float, rope: Tensor) -> None:
+        super().__init__()
+        self.index, self.shape, self.eps, self.rope = index, shape, eps, rope
+        wide, narrow = shape.query_heads * shape.size, shape.kv_heads * shape.size
+        sites = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
+        self.qkv = Linear(hidden, sites, shape.qkv_bias)
+        self.out = Linear(wide, {f"{name}.o_proj": hidden}, shape.out_bias)
+        self.norms = nn.ModuleList(Table(f"{name}.{kind}_norm", shape.size) for kind in "qk" if shape.qk_norm)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        s = self.shape
+        query_norm, key_norm = [norm.get_parameter("weight") for norm in self.norms] or (None, None)
+        heads = Heads(s.query_heads, s.kv_heads, s.size, self.rope, query_norm, key_norm, self.eps)
+        return self.out(ops.attention(batch, self.index, self.qkv(x, batch), heads), batch)
+
+
+class LanguageModel(nn.Module):
+    """What a family provides. `forward(batch)` returns the final normed hidden state of each row.
+
+    Its weights start on the meta device, so that parallelism can be applied before they are loaded.
+    """
+
+    architectures: ClassVar[Mapping[str, str]]  # model type -> transformers' class
+    identity: Mapping[str, object]  # the settings that move bits
+    context_length: int
+    layers: nn.ModuleList
+    lm_head: Linear
+
+    @property
+    def sites(self) -> dict[str, Site]:
+        return {site.name: site for module in self.modules() if isinstance(module, Linear) for site in module.sites}
+
+    @property
+    def vocabulary(self) -> int:
+        return self.lm_head.sites[0].outputs
+
+    @property
+    def hidden_size(self) -> int:
+        return self.lm_head.sites[0].inputs

@@ -1,0 +1,170 @@
+"""The kernels under autograd. Without gradients, each operation calls the same forward kernels directly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from samebits.batch import Batch, Lora, Routing
+from samebits.kernels.interface import Factors, Heads, Kernels, Sequences
+
+
+@dataclass(frozen=True)
+class Master:
+    """A float32 leaf of which one block of a product's bf16 factors is the rounded copy."""
+
+    tensor: Tensor
+    factor: int  # 0 for a, 1 for b
+    block: tuple[slice, slice]
+
+
+@dataclass(frozen=True)
+class TrainableFactors(Factors):
+    masters: Sequence[Master]
+
+
+def leaves(factors: Factors | None) -> list[Tensor]:
+    """The tensors that a product's factors send gradients to."""
+    return [master.tensor for master in factors.masters] if isinstance(factors, TrainableFactors) else []
+
+
+def leaf_gradients(factors: Factors | None, grads: Sequence[Tensor]) -> list[Tensor]:
+    """The gradients of `leaves`, from those of a and b."""
+    return [grads[m.factor][m.block] for m in factors.masters] if isinstance(factors, TrainableFactors) else []
+
+
+def affine(
+    kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """The product with its LoRA term and bias, and the low-rank activations."""
+    low, addend = (None, bias) if factors is None else kernels.lora_term(x, factors, bias, dtype)
+    return kernels.product(x, weight, addend, dtype=dtype), low
+
+
+def affine_backward(
+    kernels: Kernels, grad: Tensor, x: Tensor | None, low: Tensor | None, weight: Tensor | None, factors: Factors | None
+) -> tuple[Tensor | None, list[Tensor]]:
+    """The gradient of x (if `weight` is given), and the float32 gradients of a and b (if x and `low` are)."""
+    grad_x, grads = None, []
+    if factors is not None:
+        grad_low = kernels.matmul(grad, factors.b, grad.dtype).mul_(factors.scale)
+        if x is not None and low is not None:
+            grads = [kernels.matmul(grad_low.T, x, torch.float32), kernels.matmul(grad.T, low, torch.float32)]
+        if weight is not None:
+            grad_x = kernels.matmul(grad_low, factors.a, grad.dtype)
+    return None if weight is None else kernels.matmul(grad, weight, grad.dtype, grad_x), grads
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        kernels: Kernels,
+        weight: Tensor,
+        bias: Tensor | None,
+        factors: Factors | None,
+        *masters: Tensor,
+    ) -> Tensor:
+        out, low = affine(kernels, x.detach(), weight, bias, factors, torch.bfloat16)
+        ctx.fixed = kernels, weight, factors
+        ctx.save_for_backward(*((x, low) if masters else (None, None)))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, weight, factors = ctx.fixed
+        x, low = ctx.saved_tensors
+        grad_x, grads = affine_backward(kernels, grad, x, low, weight if ctx.needs_input_grad[0] else None, factors)
+        return grad_x, None, None, None, None, *leaf_gradients(factors, grads)
+
+
+def project(
+    kernels: Kernels, lora: Lora, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """The named product, outside autograd."""
+    if isinstance(lora, Routing):
+        return kernels.product(x, weight, lora.router.term(name, x, lora.slots, len(weight), bias, dtype), dtype=dtype)
+    return affine(kernels, x, weight, bias, lora.get(name), dtype)[0]
+
+
+def linear(batch: Batch, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if isinstance(batch.lora, Routing) or not torch.is_grad_enabled():
+        return project(batch.kernels, batch.lora, name, x, weight, bias, torch.bfloat16)
+    factors = batch.lora.get(name)
+    return _Linear.apply(x, batch.kernels, weight, bias, factors, *leaves(factors))
+
+
+class _AddNorm(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor, kernels: Kernels, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total, normed = kernels.add_norm(x.detach(), None if branch is None else branch.detach(), weight, eps)
+        ctx.fixed = kernels, weight, eps
+        ctx.save_for_backward(total)
+        ctx.set_materialize_grads(False)
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, grad_sum: Tensor | None, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, weight, eps = ctx.fixed
+        result = kernels.norm_backward(grad.contiguous(), grad_sum, *ctx.saved_tensors, weight, eps)
+        return result, result if ctx.needs_input_grad[1] else None, None, None, None
+
+
+def add_norm(kernels: Kernels, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    if x.requires_grad or (branch is not None and branch.requires_grad):
+        return _AddNorm.apply(x, branch, kernels, weight, eps)
+    return kernels.add_norm(x, branch, weight, eps)
+
+
+class _SwiGlu(Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, kernels: Kernels) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(gate_up)
+        return kernels.swiglu(gate_up.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.kernels.swiglu_backward(grad, *ctx.saved_tensors), None
+
+
+def swiglu(kernels: Kernels, gate_up: Tensor) -> Tensor:
+    return _SwiGlu.apply(gate_up, kernels) if gate_up.requires_grad else kernels.swiglu(gate_up)
+
+
+def _split_heads(kernels: Kernels, qkv: Tensor, heads: Heads, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
+    keys, values = (qkv.new_empty(len(qkv), heads.kv_heads, heads.size) for _ in range(2))
+    slots = torch.arange(len(qkv), device=qkv.device)
+    return kernels.rotate(qkv.detach(), heads, sequences.positions, keys, values, slots), keys, values
+
+
+class _Attention(Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, kernels: Kernels, heads: Heads, sequences: Sequences) -> Tensor:
+        out, log_sum = kernels.attend(*_split_heads(kernels, qkv, heads, sequences), sequences)
+        ctx.fixed = kernels, heads, sequences
+        ctx.save_for_backward(qkv, out, log_sum)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, heads, sequences = ctx.fixed
+        qkv, out, log_sum = ctx.saved_tensors
+        inputs = _split_heads(kernels, qkv, heads, sequences)  # cheaper to redo than to keep
+        grads = kernels.attend_backward(grad.contiguous(), inputs, out, log_sum, sequences)
+        return kernels.rotate_backward(grads, qkv, heads, sequences.positions), None, None, None
+
+
+def attention(batch: Batch, layer: int, qkv: Tensor, heads: Heads) -> Tensor:
+    kernels, sequences = batch.kernels, batch.sequences
+    if batch.cache is None:
+        return _Attention.apply(qkv, kernels, heads, sequences).flatten(1)
+    keys, values = batch.cache.layer(layer)
+    queries = kernels.rotate(qkv, heads, sequences.positions, keys, values, batch.cache.slots)
+    return kernels.attend(queries, keys, values, sequences)[0].flatten(1)

@@ -1,0 +1,82 @@
+"""Child processes that never outlive their parent."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    """A Python process in a session of its own, so that only its parent acts on Ctrl-C. Start it on the main thread.
+
+    If the parent dies without stopping it, the kernel sends it `orphaned`.
+    """
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        log: Path | None = None,
+        orphaned: signal.Signals = signal.SIGKILL,
+    ) -> None:
+        prctl, self.log = ctypes.CDLL(None).prctl, log
+        with contextlib.ExitStack() as stack:
+            output = stack.enter_context(log.open("ab")) if log else None
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", *arguments],
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(orphaned)),
+            )
+
+    def stop(self, grace_seconds: float = 10) -> None:
+        """Ask it to end, and then kill what is left of it and of its descendants."""
+        family = []
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(grace_seconds)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        for member in family:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        self.process.wait()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def exit_on_signals() -> None:
+    """Turn the first SIGINT, SIGTERM or SIGHUP into SystemExit, and ignore later ones, so that clean-up runs whole."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def leave(number: int, _: Any) -> None:
+        for each in numbers:
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    for number in numbers:
+        signal.signal(number, leave)
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")

@@ -1,0 +1,34 @@
+"""A model with its kernels, and the fingerprint that names the pair."""
+
+from functools import cached_property
+
+from samebits.checkpoint import Checkpoint, json_digest
+from samebits.kernels import rules
+from samebits.kernels.interface import Kernels
+from samebits_client import Fingerprint
+
+
+class Program:
+    """`model` has no weights until `load`, so that a caller can shard it first."""
+
+    def __init__(self, name: str, kernels: Kernels) -> None:
+        self.name, self.kernels = name, kernels
+        self.checkpoint = Checkpoint(name)
+        self.model = self.checkpoint.build(kernels.device)
+        self.sites = self.model.sites
+
+    def load(self, rank: int = 0) -> "Program":
+        self.checkpoint.load(self.model, self.kernels.device, rank)
+        return self
+
+    @cached_property
+    def tensor_digests(self) -> dict[str, str]:
+        return self.checkpoint.digests(self.model)
+
+    @cached_property
+    def weights_digest(self) -> str:
+        return json_digest([self.model.identity, self.tensor_digests])
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(rules.VERSION, self.kernels.accumulator, self.checkpoint.family, self.weights_digest)

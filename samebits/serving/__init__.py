@@ -1,0 +1,1 @@
+"""What the trainer and the parity service share: the gRPC server, stored adapters, and the way to SGLang."""

@@ -1,0 +1,20 @@
+"""Runs the exact program inside unforked SGLang. This is the only package that imports sglang."""
+
+import os
+
+NAME = "samebits"
+SWITCH = "SAMEBITS_SGLANG_PLUGIN"  # the launcher sets it; a stock server in the same environment is left alone
+SPOOL = "SAMEBITS_SGLANG_SPOOL"  # the folder for uploaded adapters
+
+
+def register() -> None:
+    """SGLang's entry point, run in each of its processes."""
+    if not os.environ.get(SWITCH):
+        return
+    try:
+        from samebits.sglang_plugin.hooks import install
+
+        install()
+    except Exception as error:
+        # SGLang logs an Exception and goes on without the plugin. It does not catch SystemExit.
+        raise SystemExit(f"samebits: the plugin cannot run in this SGLang: {type(error).__name__}: {error}") from error

@@ -1,0 +1,111 @@
+"""Adapters in the scheduler. SGLang keeps its endpoints, its names, admission, and a prefix cache for each adapter."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.managers.io_struct import LoRAUpdateOutput
+from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_lora_variant, get_is_capture_mode
+
+from samebits import adapters
+from samebits.batch import Lora, Routing
+from samebits.errors import InvalidInputError, SamebitsError, UnsupportedError
+from samebits.kernels.interface import Factors
+from samebits.layers import Linear
+from samebits.serving.adapter_store import DIGEST
+
+_MAX_BATCH = 1 << 16
+
+
+class AdapterSlots:
+    """Stands in for SGLang's LoRAManager. Slot 0 is the base model; the others go to the adapters in use."""
+
+    attn_dp_enabled = False
+    memory_pool = None
+    num_pinned_loras = 0
+    supports_prefill_cuda_graph = False
+    # With this, SGLang captures a second graph, without LoRA kernels, for batches that use no adapter.
+    lora_backend = SimpleNamespace(name="samebits", skip_inactive_dense_lora=True)
+
+    def __init__(self, base_model: Any, max_device_loras: int, max_lora_rank: int, lora_paths: Iterable[Any], **_: Any):
+        self._program, self._capacity, self._max_rank = base_model.program, max_device_loras, max_lora_rank
+        kernels = self._program.kernels
+        products = [module for module in base_model.modules() if isinstance(module, Linear)]
+        widest = max(len(p.sites) for p in products) * adapters.padded_rank(max_lora_rank)
+        self._router = kernels.router([p.name for p in products], max_device_loras + 1, widest)
+        self._request_slots = torch.zeros(_MAX_BATCH, dtype=torch.int32, device=kernels.device)  # graphs read this
+        self._staged: list[str | None] = []
+        self._slots: dict[str, int] = {}  # the least recently used first
+        self._factors: dict[str, dict[str, Factors]] = {}
+        self.digests: dict[str, str] = {}
+        self.lora_refs: dict[str, Any] = {}
+        base_model.adapters = self
+        for ref in lora_paths or ():
+            self._load(ref)
+
+    def _load(self, ref: Any) -> None:
+        adapter = adapters.read(Path(ref.lora_path), self._program)
+        if adapter.rank > self._max_rank:
+            raise UnsupportedError(
+                f"the adapter's rank is {adapter.rank}, over the sampler's --max-lora-rank {self._max_rank}"
+            )
+        if DIGEST.fullmatch(ref.lora_name) and ref.lora_name != adapter.digest:
+            raise InvalidInputError(f"the adapter named {ref.lora_name} has the digest {adapter.digest}")
+        self._factors[ref.lora_id] = adapter.products(self._program.sites, self._program.kernels.device)
+        self.digests[ref.lora_id], self.lora_refs[ref.lora_id] = adapter.digest, ref
+
+    def _outcome(self, error: str = "") -> Any:
+        loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
+        return LoRAUpdateOutput(success=not error, error_message=error, loaded_adapters=loaded)
+
+    def load_lora_adapter(self, ref: Any) -> Any:
+        try:
+            self._load(ref)
+        except (SamebitsError, torch.OutOfMemoryError) as error:
+            return self._outcome(str(error))
+        return self._outcome()
+
+    def unload_lora_adapter(self, ref: Any) -> Any:
+        if self._program.kernels.device.type == "cuda":
+            torch.cuda.synchronize()  # the overlap scheduler may have one more step in flight
+        if ref.lora_id in self._slots:
+            self._router.assign(self._slots.pop(ref.lora_id), {})
+        for table in (self._factors, self.digests, self.lora_refs):
+            table.pop(ref.lora_id, None)
+        return self._outcome()
+
+    def validate_lora_batch(self, ids: Collection[str | None]) -> bool:
+        return sum(1 for i in ids if i) <= self._capacity
+
+    def prepare_lora_batch(self, forward_batch: Any) -> None:
+        ids = list(forward_batch.lora_ids)
+        if ids == self._staged:
+            return
+        wanted = dict.fromkeys(i for i in ids if i)
+        self._slots = {i: s for i, s in self._slots.items() if i not in wanted} | {
+            i: s for i, s in self._slots.items() if i in wanted
+        }
+        for new in [i for i in wanted if i not in self._slots]:
+            free = set(range(1, self._capacity + 1)) - set(self._slots.values())
+            self._slots[new] = min(free) if free else self._slots.pop(next(iter(self._slots)))
+            self._router.assign(self._slots[new], self._factors[new])
+        slots = torch.tensor([self._slots[i] if i else 0 for i in ids], dtype=torch.int32, device="cpu")
+        self._request_slots[: len(ids)].copy_(slots, non_blocking=True)
+        self._staged = ids
+
+    def routing(self, forward_batch: Any) -> Lora:
+        """The adapter of each request in the prepared batch."""
+        ids = set(forward_batch.lora_ids or [None])
+        if get_is_capture_mode():
+            if get_capture_lora_variant() == "nolora":
+                return {}
+        elif len(ids) == 1:
+            return self._factors[only] if (only := ids.pop()) else {}
+        return Routing(self._router, self._request_slots[: forward_batch.batch_size])
+
+    def _not_needed(self, *args: Any, **kwargs: Any) -> None:
+        """Adapters stay on the device, and need no buffers that depend on the batch."""
+
+    fetch_new_loras = reset_lora_batch = reset_routing_cache = init_decode_cuda_graph_batch_info = _not_needed

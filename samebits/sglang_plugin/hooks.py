@@ -1,0 +1,108 @@
+"""Every place where the plugin changes SGLang. A hook that cannot be applied stops the server, by name."""
+
+import json
+import logging
+import pkgutil
+import secrets
+from collections.abc import Callable
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from samebits.errors import UnsupportedError
+from samebits.sampling import NO_TOP_K, refuse_unmodelled
+from samebits.serving.sampler_protocol import KEPT_SETS, STAMP
+from samebits.sglang_plugin import NAME
+from samebits.sglang_plugin.adapters import AdapterSlots
+from samebits.sglang_plugin.model import ExactModel, Pools
+from samebits.sglang_plugin.refusals import check_request
+from samebits.sglang_plugin.sampler import ExactSampler
+
+TESTED_VERSION = "1.0.1"
+_RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+_log = logging.getLogger(__name__)
+
+
+def _admit(original: Callable[..., Any], manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refuse what replay cannot model, and give each request a seed that can be reported."""
+    check_request(request)
+    tokenized = original(manager, request, *args, **kwargs)
+    parameters = tokenized.sampling_params
+    refuse_unmodelled(lambda name: getattr(parameters, name, None))  # now with the server's preferred ones
+    if parameters.sampling_seed is None:
+        parameters.sampling_seed = secrets.randbits(53)  # any JSON reader keeps 53 bits
+    return tokenized
+
+
+def _pass_custom_params(_: None, info: Any, reqs: list[Any], *args: Any, **kwargs: Any) -> None:
+    info.custom_params = [req.sampling_params.custom_params for req in reqs]
+
+
+def _live_model(runner: Any) -> ExactModel:
+    """The fingerprint is only ever read through this, from the objects that really serve."""
+    parts = {ExactModel: runner.model, ExactSampler: runner.sampling_pipeline.sampler, Pools: runner.attn_backend}
+    for kind, part in parts.items():
+        if not isinstance(part, kind):
+            raise UnsupportedError(f"SGLang runs its own {type(part).__name__} in place of samebits' {kind.__name__}")
+    return runner.model
+
+
+def _stamp(_: None, processor: Any, row: int, req: Any, output: Any, *args: Any, **kwargs: Any) -> None:
+    """Runs for each sampled token. With the first, the response is told what made it."""
+    if req.customized_info is None or STAMP not in req.customized_info:
+        model, p = _live_model(processor.model_worker.model_runner), req.sampling_params
+        used = {"temperature": p.temperature, "top_k": p.top_k if p.top_k < NO_TOP_K else -1, "top_p": p.top_p}
+        stamp = {
+            "fingerprint": asdict(model.fingerprint),
+            "adapter_digest": model.adapters.digests[req.lora_id] if model.adapters and req.lora_id else "",
+            "sampling_params": {**used, "min_p": p.min_p, "sampling_seed": p.sampling_seed},
+        }
+        req.customized_info = {**(req.customized_info or {}), STAMP: [json.dumps(stamp)]}
+    if (kept := getattr(output, KEPT_SETS, {}).get(row)) is not None:
+        req.customized_info.setdefault(KEPT_SETS, []).append(kept)
+
+
+def _describe(result: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    model = _live_model(scheduler.tp_worker.model_runner)
+    slots = model.adapters
+    loaded = {ref.lora_name: slots.digests[key] for key, ref in slots.lora_refs.items()} if slots else {}
+    result.internal_state[STAMP] = {"fingerprint": asdict(model.fingerprint), "adapters": loaded}
+
+
+HOOKS: dict[str, tuple[Any, Any]] = {
+    # `--device cpu` resets `--sampling-backend`, so registering a backend by name is not enough.
+    "layers.sampler.create_sampler": (HookType.REPLACE, lambda backend=None: ExactSampler()),
+    "lora.lora_manager.LoRAManager": (HookType.REPLACE, AdapterSlots),
+    "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": (HookType.AROUND, _admit),
+    "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _describe),
+    f"{_RESULTS}._maybe_collect_customized_info": (
+        HookType.AFTER,
+        _stamp,
+    ),
+    "sampling.sampling_batch_info.SamplingBatchInfo.set_launch_state": (HookType.AFTER, _pass_custom_params),
+}
+
+
+def install() -> None:
+    if (found := version("sglang")) != TESTED_VERSION:
+        _log.warning(
+            "samebits is tested with SGLang %s, not %s: verify rollouts before you rely on it", TESTED_VERSION, found
+        )
+    add_attention_backend_choices([NAME])
+    register_attention_backend(NAME)(Pools)
+    originals = {}
+    for name, (kind, hook) in HOOKS.items():
+        target = f"sglang.srt.{name}"
+        try:
+            originals[target] = pkgutil.resolve_name(target)
+        except (ImportError, AttributeError) as error:
+            raise UnsupportedError(f"SGLang {found} lacks the hook target {target} ({error})") from error
+        HookRegistry.register(target, hook, kind)
+    HookRegistry.apply_hooks()
+    for target, original in originals.items():
+        if pkgutil.resolve_name(target) is original:  # SGLang only logs such a failure
+            raise UnsupportedError(f"SGLang {found} did not apply the hook on {target}")

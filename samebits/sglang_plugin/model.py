@@ -1,0 +1,125 @@
+"""The model as SGLang calls it: from its forward batch to our batch record, and from hidden states to its outputs."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput, extend_reads_input_logprobs
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import get_device, get_model, get_server_args
+from torch import Tensor, nn
+
+from samebits import head, ops
+from samebits.batch import Batch, Cache, Lora, Routing
+from samebits.errors import UnsupportedError
+from samebits.kernels import select
+from samebits.kernels.interface import Sequences
+from samebits.program import Program
+from samebits.sglang_plugin.adapters import AdapterSlots
+from samebits.sglang_plugin.refusals import check_flags
+
+
+class Pools(AttentionBackend):
+    """Hands SGLang's cache to the model, which does its own attention."""
+
+    def __init__(self, runner: Any) -> None:
+        self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
+        self.runner_ids = runner.runner_ids
+        if not isinstance(runner.model, ExactModel):
+            raise UnsupportedError(f"SGLang loaded its own {type(runner.model).__name__}, not the samebits model")
+        if (theirs := runner.model_config.context_len) > (ours := runner.model.program.model.context_length):
+            raise UnsupportedError(f"SGLang's context length is {theirs}; pass --context-length {ours} or less")
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """The kernels read only SGLang's own static buffers."""
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def layer(self, index: int) -> tuple[Tensor, Tensor]:
+        stored = self.kv_layers.read(index)
+        keys, values = stored.key(), stored.value()
+        if not all(x.dim() == 3 and x.dtype == torch.bfloat16 and x.is_contiguous() for x in (keys, values)):
+            raise UnsupportedError("SGLang's cache must be bf16, laid out as [slots, heads, size]")
+        return keys, values
+
+
+class ExactModel(nn.Module):
+    def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
+        super().__init__()
+        check_flags(get_server_args())
+        self.config = config
+        with torch.device("cpu"):
+            self.program = Program(get_model().model_path, select(get_device().device))
+        self.model = self.program.model
+        self.adapters: AdapterSlots | None = None
+        self._loaded = False
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Reads the folder through the same loader as the trainer, so that the fingerprint names what is served."""
+        if self._loaded:
+            raise UnsupportedError("the base weights cannot be replaced in a running samebits sampler")
+        self.fingerprint = self.program.load().fingerprint
+        self._loaded = True
+
+    @torch.no_grad()
+    def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any, **_: Any) -> Any:
+        fb, pools = forward_batch, get_attn_backend()
+        decoding = fb.forward_mode.is_decode()
+        lengths = None if decoding else list(fb.extend_seq_lens_cpu)
+        starts = None if decoding else nn.functional.pad(fb.extend_seq_lens.cumsum(0), (1, 0))
+        table = pools.req_to_token_pool.req_to_token
+        sequences = Sequences(positions.long(), starts, max(lengths or [1]), table, fb.req_pool_indices.long())
+        by_request = self.adapters.routing(fb) if self.adapters else {}
+        by_row = by_request
+        if isinstance(by_request, Routing) and not decoding:
+            slots = by_request.slots.repeat_interleave(fb.extend_seq_lens, output_size=len(input_ids))
+            by_row = Routing(by_request.router, slots)
+        cache = Cache(pools.layer, fb.out_cache_loc.long())
+        hidden = self.model(Batch(self.program.kernels, input_ids, sequences, by_row, cache))
+
+        last = hidden if starts is None else hidden[starts[1:] - 1]
+        output = LogitsProcessorOutput(next_token_logits=self._logits(last, by_request))
+        if fb.capture_hidden_mode is not None and fb.capture_hidden_mode.need_capture():
+            output.hidden_states = hidden if fb.capture_hidden_mode.is_full() else last
+        if lengths and extend_reads_input_logprobs(fb):
+            self._score_prompts(output, hidden, by_row, lengths, fb)
+        return output
+
+    def _logits(self, hidden: Tensor, lora: Lora) -> Tensor:
+        layer = self.model.lm_head
+        return ops.project(self.program.kernels, lora, layer.name, hidden, layer.weight, None, torch.float32)
+
+    def _score_prompts(self, output: Any, hidden: Tensor, lora: Lora, lengths: list[int], fb: Any) -> None:
+        """Prompt logprobs, at temperature 1 and unfiltered. SGLang's own would be normalised by torch."""
+        kernels, vocabulary = self.program.kernels, self.model.vocabulary
+        chosen: list[Tensor] = []
+        tops: list[list[Any]] = [[] for _ in lengths]
+        named: list[list[list[float]]] = [[] for _ in lengths]
+        targets = fb.extend_input_logprob_token_ids_gpu.long()
+        for i, (end, length) in enumerate(zip(accumulate(lengths), lengths, strict=True)):
+            first = end - length + min(fb.extend_logprob_start_lens_cpu[i], length)
+            top, ids = fb.top_logprobs_nums[i], fb.token_ids_logprobs[i]
+            for chunk in head.chunks(end - first, vocabulary, hidden.device):
+                rows = slice(first + chunk.start, first + chunk.stop)
+                logits = self._logits(
+                    hidden[rows], Routing(lora.router, lora.slots[rows]) if isinstance(lora, Routing) else lora
+                )
+                chosen.append(head.plain_logprobs(kernels, logits, targets[: len(logits)]))
+                targets = targets[len(logits) :]
+                every = head.plain_logprobs(kernels, logits, None) if top or ids else logits[:, :0]
+                if any(fb.top_logprobs_nums):
+                    tops[i].append(every.topk(top))
+                if ids:
+                    named[i] += every[:, ids].tolist()
+        output.input_token_logprobs = torch.cat(chosen)
+        if any(fb.top_logprobs_nums):
+            output.input_top_logprobs_val = [[best.values.cpu() for best in spans] for spans in tops]
+            output.input_top_logprobs_idx = [[best.indices.int().cpu() for best in spans] for spans in tops]
+        if any(ids is not None for ids in fb.token_ids_logprobs):
+            output.input_token_ids_logprobs_val = named
+            output.input_token_ids_logprobs_idx = [
+                [ids] * len(rows) for ids, rows in zip(fb.token_ids_logprobs, named, strict=True)
+            ]

@@ -1,0 +1,63 @@
+"""The SGLang flags and request fields under which logprobs could not be replayed."""
+
+import os
+from typing import Any
+
+from samebits.errors import UnsupportedError
+from samebits.sampling import refuse_unmodelled
+from samebits.sglang_plugin import NAME
+
+_OTHER_ARITHMETIC = "it runs arithmetic other than the exact program's"
+_OTHER_WEIGHTS = "the served weights would not be the checkpoint's"
+_LAYOUT = "the plugin runs a model on one device; start several samplers instead"
+
+# Each flag, the values that are fine besides being unset, and the reason against the others.
+_FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
+    "speculative_algorithm": ((), "speculative decoding does not draw tokens by the exact head's rule"),
+    "kv_cache_dtype": (("auto", "bf16", "bfloat16"), "a cache in another precision changes attention's bits"),
+    "dtype": (("auto", "bfloat16"), "the exact program is in bfloat16"),
+    **dict.fromkeys(("quantization", "modelopt_quant", "quantize_and_serve", "rl_quant_profile"), ((), _OTHER_WEIGHTS)),
+    "load_format": (("auto", "safetensors"), _OTHER_WEIGHTS),
+    "json_model_override_args": (("{}",), "the trainer reads config.json, so edit that"),
+    "model_impl": (("auto", "sglang"), _OTHER_ARITHMETIC),
+    **dict.fromkeys(
+        ("attention_backend", "prefill_attention_backend", "decode_attention_backend"), ((NAME,), _OTHER_ARITHMETIC)
+    ),
+    **dict.fromkeys(
+        (
+            *("enable_torch_compile", "enable_deterministic_inference", "rl_on_policy_target", "dllm_algorithm"),
+            *("is_embedding", "enable_mis", "training_free_loop", "forward_hooks", "enable_two_batch_overlap"),
+            *("enable_nvidia_megakernel", "enable_hisparse", "enable_page_major_kv_layout", "enable_unified_memory"),
+        ),
+        ((), _OTHER_ARITHMETIC),
+    ),
+    **dict.fromkeys(("enable_watermark", "enable_custom_logit_processor"), ((), "it edits logits before the head")),
+    **dict.fromkeys(("tp_size", "pp_size", "dp_size", "attn_cp_size", "dcp_size", "ep_size"), ((1,), _LAYOUT)),
+    **dict.fromkeys(
+        ("cpu_offload_gb", "enable_lora_overlap_loading"), ((), "the plugin keeps its tensors on the device")
+    ),
+    "tokenizer_worker_num": ((1,), "SGLang loads adapters only with one tokenizer worker"),
+    "allow_auto_truncate": ((), "the sampler would score another prompt than the one recorded"),
+}
+_REQUEST_FIELDS = (
+    *("input_embeds", "positional_embed_overrides", "custom_logit_processor", "bidir_prefix_len", "decision_layout"),
+    *("multi_item_delimiter_indices", "token_indices_to_pool", "token_ids_logprob_rows", "max_thinking_tokens"),
+)
+
+
+def check_flags(server_args: Any) -> None:
+    for name, (allowed, reason) in _FLAGS.items():
+        if (value := getattr(server_args, name, None)) and value not in allowed:
+            flag = f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+            raise UnsupportedError(f"SGLang's {flag} is refused: {reason}")
+    if os.environ.get("SGLANG_SANITIZE_NAN_LOGITS", "").lower() in ("1", "true", "yes", "y"):
+        raise UnsupportedError("SGLANG_SANITIZE_NAN_LOGITS is refused: it edits logits before the head")
+
+
+def check_request(request: Any) -> None:
+    """Raises a ValueError, which SGLang answers with status 400."""
+    parameters = request.sampling_params or {}
+    refuse_unmodelled(parameters.get)
+    for name in _REQUEST_FIELDS:
+        if getattr(request, name, None) not in (None, [], 0):
+            raise UnsupportedError(f"{name} is not supported by the samebits sampler: replay cannot model it")

@@ -1,0 +1,68 @@
+"""`python -m samebits.sglang_plugin.server FLAGS`: SGLang's own server, with the defaults that this machine needs.
+
+SGLang's workers import this module too, before anything of SGLang's, and so get the stand-ins.
+"""
+
+import os
+import sys
+
+from samebits.errors import SamebitsError
+from samebits.sglang_plugin import NAME, SWITCH, stand_ins
+
+MISSING = stand_ins.install()
+
+_CPU_FLAGS = "--device cpu --max-total-tokens 16384 --disable-overlap-schedule --disable-decode-cuda-graph"
+_PLUGIN_FLAGS = (
+    f"--attention-backend {NAME} --dtype bfloat16 --disable-prefill-cuda-graph"
+    " --enable-lora --lora-target-modules all --max-lora-rank 256 --max-host-loras 16"
+)
+
+
+def _defaults(arguments: list[str]) -> list[str]:
+    import torch
+
+    flags = ["--sleep-on-idle", "--grammar-backend", "none"]
+    if not torch.cuda.is_available() or "--device=cpu" in "=".join(arguments):
+        os.environ.setdefault("SGLANG_USE_CPU_ENGINE", "1")
+        flags += _CPU_FLAGS.split()
+    elif "sgl_kernel" in MISSING:
+        os.environ.setdefault("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK", "1")
+        os.environ.setdefault("SGLANG_ENABLE_JIT_DEEPGEMM", "0")
+        os.environ.setdefault("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "python")
+        flags += ["--sampling-backend", "pytorch"]
+    if os.environ.get(SWITCH):
+        os.environ.setdefault("SGLANG_ENABLE_LORA_DUAL_GRAPH", "1")
+        os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = "samebits.sglang_plugin.models"
+        flags += _PLUGIN_FLAGS.split()
+    return flags
+
+
+def main(arguments: list[str]) -> None:
+    arguments = _defaults(arguments) + arguments
+    from sglang.launch_server import run_server
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    load_plugins()
+    if os.environ.get(SWITCH) and "samebits.sglang_plugin.hooks" not in sys.modules:
+        raise SystemExit(
+            "samebits: SGLang did not load the plugin; is samebits installed, and allowed by SGLANG_PLUGINS?"
+        )
+    server_args = prepare_server_args(arguments)
+    if os.environ.get(SWITCH):
+        from samebits.checkpoint import Checkpoint
+        from samebits.sglang_plugin.refusals import check_flags
+        from samebits.sglang_plugin.routes import add_routes
+
+        check_flags(server_args)
+        Checkpoint(server_args.model_path)  # refuses an unsupported model before SGLang starts its workers
+        add_routes()
+    run_server(server_args)
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except SamebitsError as error:
+        print(f"samebits: {error}", file=sys.stderr)
+        sys.exit(2)

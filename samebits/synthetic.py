@@ -1,0 +1,89 @@
+"""Checkpoints and adapters whose weights come from an integer hash, and so are the same on every machine."""
+
+import json
+import math
+import zlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from samebits.adapters import Adapter
+from samebits.checkpoint import read_config, tensor_shapes
+from samebits.layers import LanguageModel
+from samebits.models import FAMILIES
+from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
+
+QWEN3_8B: Mapping[str, Any] = {
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": False,
+}
+_SHARD_BYTES = 2 << 30
+
+
+def hashed(name: str, shape: Collection[int], spread: float, centre: float = 0.0) -> Tensor:
+    """bf16 values on the host, bell-shaped, with about that standard deviation."""
+    x = torch.arange(math.prod(shape), device="cuda" if torch.cuda.is_available() else "cpu")
+    x += zlib.crc32(name.encode())
+    for multiplier in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
+        x.bitwise_xor_(x >> 15).mul_(multiplier).bitwise_and_(0xFFFFFFFF)
+    total = (x >> 22) + (x >> 12 & 1023) + (x >> 2 & 1023)  # mean 1534.5, deviation 512
+    return ((total.float() - 1534.5) * (spread / 512) + centre).bfloat16().view(*shape).cpu()
+
+
+def _model(folder: Path) -> LanguageModel:
+    config = read_config(folder)
+    return FAMILIES[config.model_type](config, torch.device("cpu"))
+
+
+def write_checkpoint(folder: Path, config: Mapping[str, Any], seed: int = 0, shard_bytes: int = _SHARD_BYTES) -> Path:
+    """A model folder without a tokenizer. Its logits have a standard deviation of about 2."""
+    folder.mkdir(parents=True, exist_ok=True)
+    architecture = FAMILIES[config["model_type"]].architectures[config["model_type"]]
+    (folder / "config.json").write_text(json.dumps({"architectures": [architecture], "dtype": "bfloat16", **config}))
+    shards: list[dict[str, list[int]]] = [{}]
+    for name, shape in tensor_shapes(_model(folder)).items():
+        if shards[-1] and 2 * sum(map(math.prod, [*shards[-1].values(), shape])) > shard_bytes:
+            shards.append({})
+        shards[-1][name] = shape
+    files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    for file, shard in zip(files if len(files) > 1 else ["model.safetensors"], shards, strict=True):
+        tensors = {}
+        for name, shape in shard.items():
+            gain = 2 if "embed" in name or "lm_head" in name else 1
+            spread = gain / math.sqrt(shape[1]) if len(shape) == 2 else 0.1
+            tensors[name] = hashed(f"{seed} {name}", shape, spread, centre=float("norm" in name))
+        save_file(tensors, folder / file, {"format": "pt"})
+    if len(files) > 1:
+        places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return folder
+
+
+def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0, targets: Collection[str] = ("",)) -> Path:
+    """A PEFT folder that is not zero, on the sites whose names contain one of `targets`."""
+    factors = {
+        name: (
+            hashed(f"{seed} {name} A", (rank, site.inputs), 1 / math.sqrt(site.inputs)),
+            hashed(f"{seed} {name} B", (site.outputs, rank), 0.1 / math.sqrt(rank)),
+        )
+        for name, site in _model(model).sites.items()
+        if any(target in name for target in targets)
+    }
+    adapter = Adapter(rank, 1.5 * rank, factors)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / CONFIG_FILE).write_text(adapter.config(model.name))
+    (folder / WEIGHTS_FILE).write_bytes(adapter.to_bytes(model.name))
+    return folder

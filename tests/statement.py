@@ -1,0 +1,156 @@
+"""docs/arithmetic.md, restated in plain numpy with no code or constant from the kernels. It is slow on purpose."""
+
+from fractions import Fraction
+
+import numpy as np
+
+F = np.float32
+
+
+def bf16(x):
+    """The nearest bf16, ties to even, as float32."""
+    x = np.asarray(x, np.float64)
+    step = np.ldexp(1.0, np.maximum(np.frexp(x)[1], -125) - 8)
+    return (np.rint(x / step) * step).astype(F)
+
+
+def fma(a, b, c):
+    """The product is exact in float64. Rounding the sum to odd there makes the second rounding harmless."""
+    product, c = np.float64(F(a)) * np.float64(F(b)), np.float64(F(c))
+    total = np.asarray(product + c)
+    with np.errstate(invalid="ignore"):
+        moved = total - product
+        lost = (product - (total - moved)) + (c - moved)
+        nudge = (lost != 0) & np.isfinite(total) & (total.view(np.int64) % 2 == 0)
+        return np.where(nudge, np.nextafter(total, lost * np.inf), total).astype(F)
+
+
+def accumulate(x, w, accumulator, start=None):
+    total = np.zeros((len(x), len(w)), F) if start is None else start
+    if accumulator == "fma":
+        for k in range(x.shape[1]):
+            total = fma(x[:, k, None], w[None, :, k], total)
+        return total
+
+    def exponent(v):
+        return np.where(v == 0, -10_000, np.maximum(np.frexp(v)[1] - 1, -126))
+
+    for k in range(0, x.shape[1], 16):
+        left, right = np.float64(x[:, None, k : k + 16]), np.float64(w[None, :, k : k + 16])
+        e = np.maximum(np.maximum((exponent(left) + exponent(right)).max(2), exponent(total)), -133)
+        unit = np.ldexp(1.0, e - 25)
+        exact = (np.trunc(left * right / unit[..., None]).sum(2) + np.trunc(total / unit)) * unit
+        step = np.ldexp(1.0, np.maximum(np.frexp(exact)[1] - 24, -149))
+        total = (np.trunc(exact / step) * step).astype(F) + F(0)
+    return total
+
+
+def linear(x, w, accumulator, bias=None, lora=None, rounded=bf16):
+    addend = F(0) if bias is None else bias
+    if lora is not None:
+        a, b, scale = lora
+        addend = rounded(accumulate(bf16(accumulate(x, a, accumulator) * F(scale)), b, accumulator) + addend)
+    return rounded(accumulate(x, w, accumulator) + addend)
+
+
+def _two_to(whole, fraction):
+    p = F(float.fromhex("0x1.416b52p-13"))
+    for c in ("0x1.5f082ep-10", "0x1.3b2dep-7", "0x1.c6af7cp-5", "0x1.ebfbdcp-3", "0x1.62e43p-1", "0x1p0"):
+        p = fma(p, fraction, float.fromhex(c))
+    return p * np.where(whole <= -127, 0, np.ldexp(1.0, whole.astype(int))).astype(F)
+
+
+def _nearest_odd_on_ties(x):
+    return np.rint(np.float64(x) + 1) - 1
+
+
+def exp2(x):
+    x = np.maximum(x, F(-127))
+    whole = _nearest_odd_on_ties(x)
+    return _two_to(whole, x - whole.astype(F))
+
+
+def exp(x):
+    x, high = np.clip(x, F(-88), F(88)), F(1 / np.log(2))
+    whole = _nearest_odd_on_ties(np.float64(x) * np.float64(high))
+    return _two_to(whole, fma(x, 1 / np.log(2) - np.float64(high), fma(x, high, -whole)))
+
+
+def log(x):
+    m, e = np.frexp(F(x))
+    m, e = np.where(m < F(np.sqrt(0.5)), (2 * m, e - 1), (m, e)).astype(F)
+    f = m - F(1)
+    s = f / (f + F(2))
+    series = fma(fma(fma(2 / 9, s * s, 2 / 7), s * s, 2 / 5), s * s, 2 / 3)
+    high = F(np.log(2))
+    return fma(e, high, f + fma(s, fma(series, s * s, -f), e * F(np.log(2) - np.float64(high))))
+
+
+def pairwise_sum(terms):
+    terms = list(terms)
+    while len(terms) > 1:
+        terms = [terms[i] + terms[i + 1] if i + 1 < len(terms) else terms[i] for i in range(0, len(terms), 2)]
+    return terms[0]
+
+
+def norm(x, weight, eps):
+    """Before the rounding."""
+    mean = pairwise_sum(np.moveaxis(x * x, -1, 0)) / F(x.shape[-1])
+    return x * (F(1) / np.sqrt(mean + F(eps)))[..., None] * weight
+
+
+def swiglu(gate, up):
+    return bf16(gate / (F(1) + exp(-gate)) * up)
+
+
+def rotate(x, weight, eps, angles):
+    first, second = np.split(x if weight is None else norm(x, weight, eps), 2, -1)
+    cos, sin = np.split(angles[:, None], 2, -1)
+    return bf16(np.concatenate([fma(first, cos, -(second * sin)), fma(second, cos, first * sin)], -1))
+
+
+def attend(q, keys, values, accumulator):
+    """Queries [heads, size] at one position, which see all of `keys` and `values` [positions, size]."""
+    scale = F(1 / np.log(2) / np.sqrt(q.shape[1]))
+    values = np.concatenate([values, np.ones((len(values), 1), F)], 1)
+    lowest, zeros = np.full((len(q), 1), -(2.0**100), F), np.zeros((len(q), values.shape[1]), F)
+    top, sums = lowest, zeros
+    for cut in range(0, len(keys), 512):
+        m, piece = lowest, zeros
+        for first in range(cut, min(cut + 512, len(keys)), 64):
+            scores = accumulate(q, keys[first : first + 64], accumulator) * scale
+            m, old = np.maximum(m, scores.max(1, keepdims=True)), m
+            piece = accumulate(bf16(exp2(scores - m)), values[first : first + 64].T, accumulator, piece * exp2(old - m))
+        top, old = np.maximum(top, m), top
+        sums = fma(piece, exp2(m - top), sums * exp2(old - top))
+    return bf16(sums[:, :-1] * (F(1) / sums[:, -1:]))
+
+
+def head(logits, temperature, top_k, top_p, min_p):
+    """One row's logprobs, and the mass of each token that is kept."""
+    z = logits / F(temperature) + F(0)
+    masses = [int(m) for m in np.float64(exp(z - z.max())) * 2.0**40]
+    allowance = sum(masses) * int(np.float64(F(top_p)) * 2**30) // 2**30
+    kept, before = {}, 0
+    for rank, token in enumerate(sorted(range(len(z)), key=lambda i: (-z[i], i))):
+        if rank < top_k and before <= allowance and masses[token] >= Fraction(float(F(min_p))) * 2**40:
+            kept[token] = masses[token]
+        before += masses[token]
+    logprobs = (z - z.max()) - log(np.int64(sum(kept.values())).astype(F) * F(2.0**-40))
+    return np.where([token in kept for token in range(len(z))], logprobs, F(-np.inf)), kept
+
+
+def draw(kept, seed, position):
+    def mix(x):
+        x %= 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    golden = 0x9E3779B97F4A7C15
+    point = mix(mix(seed + golden) + position * golden) * sum(kept.values()) >> 64
+    for token in sorted(kept):
+        if point < kept[token]:
+            return token
+        point -= kept[token]
+    raise AssertionError("the point lies below the kept mass")

@@ -1,0 +1,93 @@
+"""Each backward kernel agrees with float64 autograd to bf16 accuracy, and repeats exactly."""
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, normal
+from test_kernels import heads_of
+from torch.nn import functional
+
+from samebits import head, ops
+from samebits.batch import Batch
+from samebits.head import repeated
+from samebits.sampling import Sampling
+
+
+def check(ours, reference, inputs, kernels):
+    """Compare the gradients of two functions of the same inputs."""
+    runs = []
+    for function, dtype in ((ours, torch.bfloat16), (ours, torch.bfloat16), (reference, torch.float64)):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        out = function(*leaves)
+        weights = normal(np.random.default_rng(7), kernels, *out.shape)
+        runs.append(torch.autograd.grad(out, leaves, weights.to(out.dtype)))
+    for first, second, exact in zip(*runs, strict=True):
+        assert torch.equal(first, second)
+        assert_close(first, exact, 0.012)
+
+
+def rms(x, weight, eps):
+    return x if weight is None else x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def test_add_norm(kernels):
+    rng = np.random.default_rng(0)
+    weight = normal(rng, kernels, 75)
+    check(
+        lambda x, y: torch.stack(ops.add_norm(kernels, x, y, weight, 1e-5)),
+        lambda x, y: torch.stack([x + y, rms(x + y, weight, 1e-5)]),
+        [normal(rng, kernels, 5, 75) for _ in range(2)],
+        kernels,
+    )
+
+
+def test_swiglu(kernels):
+    rng = np.random.default_rng(0)
+    reference = lambda x: functional.silu(x[:, :1100]) * x[:, 1100:]
+    check(lambda x: ops.swiglu(kernels, x), reference, [normal(rng, kernels, 3, 2200, scale=3)], kernels)
+
+
+@pytest.mark.parametrize(("query_heads", "kv_heads", "size", "normed"), [(4, 2, 22, True), (3, 1, 128, False)])
+def test_attention(kernels, query_heads, kv_heads, size, normed):
+    rng, lengths = np.random.default_rng(0), [1, 150, 9]
+    heads = heads_of(rng, kernels, query_heads, kv_heads, size, normed)
+    batch = Batch.packed(kernels, [0] * sum(lengths), lengths, {})
+
+    def turn(x, weight):
+        (first, second), (cos, sin) = rms(x, weight, heads.eps).chunk(2, -1), heads.rope[: x.shape[1]].chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    def reference(qkv):
+        parts = []
+        for rows in qkv.view(len(qkv), -1, size).split(lengths):
+            q, k, v = rows.transpose(0, 1).split([query_heads, kv_heads, kv_heads])
+            q, k = turn(q, heads.query_norm), turn(k, heads.key_norm)
+            parts.append(functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+        return torch.cat(parts, 1).transpose(0, 1).flatten(1)
+
+    qkv = normal(rng, kernels, sum(lengths), (query_heads + 2 * kv_heads) * size)
+    check(lambda x: ops.attention(batch, 0, x, heads), reference, [qkv], kernels)
+
+
+def test_head_in_several_chunks(native_kernels, monkeypatch):
+    kernels, rng = native_kernels, np.random.default_rng(0)
+    monkeypatch.setitem(head._CHUNK_LOGITS, kernels.device.type, 1)
+    weight, hidden = normal(rng, kernels, 2500, 24, scale=0.3), normal(rng, kernels, 40, 24)
+    tokens = (hidden.float() @ weight.float().T).topk(3).indices[:, 2].contiguous()
+    query = head.Query(tokens, repeated([Sampling(0.7, 20)], [40], kernels.device))
+
+    def reference(x):
+        z = x @ weight.double().T / 0.7
+        return z.masked_fill(z < z.topk(20).values[:, -1:], -torch.inf).log_softmax(-1)[range(40), tokens]
+
+    check(lambda x: head.score(kernels, x, weight, None, query).logprobs, reference, [hidden], kernels)
+
+
+def test_top_p_renormalises_and_dropped_logits_get_no_gradient(kernels):
+    """Field case 3."""
+    logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]], device=kernels.device).log()
+    distribution = kernels.distribution(logits, repeated([Sampling(top_p=0.7)], [1], kernels.device))
+    token = torch.zeros(1, dtype=torch.int64, device=kernels.device)
+    assert kernels.logprobs(logits, distribution, token).item() == pytest.approx(np.log(0.625), abs=1e-6)
+    gradient = kernels.logprobs_backward(torch.ones_like(logits[:, 0]), logits, distribution, token)
+    assert gradient.tolist() == [[0.375, -0.375, 0, 0]]

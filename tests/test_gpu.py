@@ -1,0 +1,55 @@
+"""What only a GPU can show."""
+
+import numpy as np
+import pytest
+import scenario
+import torch
+from support import assert_same_bits
+
+from samebits.kernels import select
+from samebits.stack import Stack, wait_for
+from samebits.synthetic import QWEN3_8B, write_adapter, write_checkpoint
+from samebits_client import ParityClient, ServiceClient
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(4096, 6144), (12288, 4096), (1024, 1024), (4096, 151936)])
+def test_a_rows_bits_do_not_depend_on_who_multiplies(inputs, outputs):
+    """Every Triton tile and cuBLAS, at many row counts, and the CPU's emulation."""
+    kernels, rng = select("cuda"), np.random.default_rng(0)
+    dtype = torch.float32 if outputs > 100_000 else torch.bfloat16
+    x, weight, addend = (
+        torch.randn(shape, device="cuda").bfloat16() for shape in ((4500, inputs), (outputs, inputs), (4500, outputs))
+    )
+    for added in (None, addend.to(dtype)):
+        part = lambda rows, added=added: None if added is None else added[rows].clone()
+        pieces = [slice(first, first + 250) for first in range(0, 4500, 250)]
+        expected = torch.cat([kernels.product(x[rows], weight, part(rows), dtype=dtype) for rows in pieces])
+        for count in (1, 16, 17, 64, 65, 257, 512, 4096, 4500, *rng.integers(257, 4500, 40).tolist()):
+            assert torch.equal(kernels.product(x[:count], weight, part(slice(count)), dtype=dtype), expected[:count])
+        corner = None if added is None else added[:8, :512].cpu().contiguous()
+        assert_same_bits(
+            select("cpu", kernels.accumulator).product(x[:8].cpu(), weight[:512].cpu(), corner, dtype=dtype),
+            expected[:8, :512],
+        )
+    assert kernels.products.cublas_is_exact and all(kernels.products.cublas_is_exact.values())
+
+
+@pytest.mark.full
+def test_parity_at_the_geometry_of_qwen3_8b():
+    with Stack() as stack:
+        model = write_checkpoint(stack.folder / "model", QWEN3_8B)
+        flags = ["--chunked-prefill-size", 512, "--max-total-tokens", 32768, "--mem-fraction-static", 0.95]
+        sampler = stack.start("sampler", model, "--", *flags, "--cuda-graph-bs-decode", 1, 4, 16, 32)
+        trainer, parity = stack.start("trainer", model, "--sampler", sampler.url), stack.start("parity", model)
+        folders = [
+            write_adapter(stack.folder / "all", model, 32),
+            write_adapter(stack.folder / "some", model, 5, 1, ["attn"]),
+        ]
+        wait_for(sampler, trainer, parity)
+        compared = scenario.run(
+            ServiceClient(trainer.address), ParityClient(parity.address), folders, 512, learning_rate=1e-4
+        )
+        print(f"{compared} logprobs were equal in sampler, trainer and replay")
+        assert compared > 3000 and "cuda graph: True" in sampler.log.read_text()

@@ -1,0 +1,74 @@
+"""The order of a session's calls: one at a time, each applied once however often it is retried."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from samebits.errors import InvalidInputError, PreconditionError, UnavailableError
+
+T = TypeVar("T")
+_REMEMBERED_CALLS = 64
+_WAIT_FOR_EARLIER_SECONDS = 60
+
+
+class AbandonedError(UnavailableError):
+    """Every caller of a call has gone."""
+
+
+@dataclass
+class Turn:
+    """A call's place in the queue."""
+
+    kind: str
+    callers: int = 0
+
+    def check(self) -> None:
+        """Called wherever the call can stop without leaving a trace."""
+        if not self.callers:
+            raise AbandonedError("the call was cancelled")
+
+
+class CallQueue:
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()  # it wakes waiters in order of arrival
+        self._arrived = asyncio.Condition()
+        self._calls: dict[str, tuple[Turn, asyncio.Task[Any]]] = {}
+
+    async def run(self, kind: str, call_id: str, after: str, work: Callable[[Turn], Awaitable[T]]) -> T:
+        """The work runs in a task of its own, so a caller that goes away cannot cut it off halfway."""
+        turn, task = self._calls.get(call_id, (Turn(kind), None))
+        if turn.kind != kind:
+            raise InvalidInputError(f"call_id '{call_id}' was already used for {turn.kind}")
+        if call_id and call_id == after:
+            raise InvalidInputError("a call cannot come after itself")
+        if task is None or _may_be_retried(task):
+            task = asyncio.create_task(self._in_turn(turn, after, work))
+            task.add_done_callback(_may_be_retried)  # marks its error as seen, in case no caller is left
+            if call_id:
+                self._calls[call_id] = turn, task
+                for old in [key for key, (_, t) in self._calls.items() if t.done()][:-_REMEMBERED_CALLS]:
+                    del self._calls[old]
+        turn.callers += 1
+        try:
+            async with self._arrived:
+                self._arrived.notify_all()
+            return await asyncio.shield(task)
+        finally:
+            turn.callers -= 1
+
+    async def _in_turn(self, turn: Turn, after: str, work: Callable[[Turn], Awaitable[T]]) -> T:
+        if after:
+            try:
+                async with asyncio.timeout(_WAIT_FOR_EARLIER_SECONDS), self._arrived:
+                    await self._arrived.wait_for(lambda: after in self._calls)
+            except TimeoutError:
+                raise PreconditionError(f"the call '{after}', which this one comes after, has not arrived") from None
+            await asyncio.wait([self._calls[after][1]])
+        async with self._lock:
+            turn.check()
+            return await work(turn)
+
+
+def _may_be_retried(task: asyncio.Task[Any]) -> bool:
+    return task.done() and (task.cancelled() or isinstance(task.exception(), UnavailableError))

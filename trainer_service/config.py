@@ -1,0 +1,78 @@
+"""What a session trains."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from samebits.adapters import lora_scale
+from samebits.errors import InvalidInputError, UnsupportedError
+
+VALUE_HEAD = "value_head"
+LM_HEAD = "lm_head"
+TRUNK = "trunk"
+MAX_RANK = 1024
+DEFAULT_ALPHA = 32.0
+
+
+@dataclass(frozen=True)
+class SessionConfig:
+    rank: int
+    alpha: float
+    target_modules: Sequence[str]
+    seed: int
+    value_head: bool
+    frozen_module_patterns: Sequence[str]
+    token_mean: bool
+    rank_stabilised: bool
+
+    @property
+    def scale(self) -> float:
+        return lora_scale(self.rank, self.alpha, self.rank_stabilised)
+
+    def sites(self, available: Collection[str]) -> list[str]:
+        """The adapted sites, of those that the model has."""
+        targets = self.target_modules
+        chosen = [site for site in available if not targets or any(_is_part(target, site) for target in targets)]
+        return [*chosen, VALUE_HEAD] if self.value_head else chosen
+
+    def trainable(self, available: Collection[str]) -> dict[str, list[str]]:
+        """The sites that are not frozen, by their part of the model. An objective reaches whole parts."""
+        parts: dict[str, list[str]] = {}
+        for site in self.sites(available):
+            if not any(pattern in site for pattern in self.frozen_module_patterns):
+                parts.setdefault(site if site in (LM_HEAD, VALUE_HEAD) else TRUNK, []).append(site)
+        return parts
+
+    def check(self, available: Collection[str]) -> None:
+        if not 0 < self.rank <= MAX_RANK:
+            raise InvalidInputError(f"rank must be from 1 to {MAX_RANK}, not {self.rank}")
+        if not (math.isfinite(self.alpha) and 0 < self.alpha < 1e30):
+            raise InvalidInputError(f"alpha must be positive and finite, not {self.alpha}")
+        for target in self.target_modules:
+            if not any(_is_part(target, site) for site in available):
+                raise InvalidInputError(
+                    f"target_modules: '{target}' matches no site; they end in {_endings(available)}"
+                )
+        sites = self.sites(available)
+        for pattern in self.frozen_module_patterns:
+            if not any(pattern in site for site in sites):
+                raise InvalidInputError(
+                    f"frozen_module_patterns: '{pattern}' matches no site; they end in {_endings(sites)}"
+                )
+        if not self.trainable(available):
+            raise InvalidInputError("frozen_module_patterns leave nothing to train")
+
+
+def refuse_dropout(dropout: float) -> None:
+    if dropout != 0:
+        raise UnsupportedError(
+            f"dropout must be 0, not {dropout}: it would make the trainer's logprobs differ from the sampler's"
+        )
+
+
+def _is_part(target: str, site: str) -> bool:
+    return f".{target}." in f".{site}."
+
+
+def _endings(sites: Collection[str]) -> str:
+    return ", ".join(dict.fromkeys(site.rpartition(".")[2] for site in sites))

@@ -1,0 +1,108 @@
+"""A session's factors: float32 masters, and the bf16 copies that both the forward pass and publishing read."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits import adapters
+from samebits.adapters import Adapter
+from samebits.ops import Master, TrainableFactors
+from samebits.program import Program
+from trainer_service.config import VALUE_HEAD, SessionConfig
+
+KINDS = ("lora_A", "lora_B")
+
+
+def factor_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[int, int]]:
+    """By "SITE.lora_A" and "SITE.lora_B"."""
+    sizes = {name: (site.inputs, site.outputs) for name, site in program.sites.items()}
+    sizes[VALUE_HEAD] = (program.model.hidden_size, 1)
+    shapes = {}
+    for site in config.sites(program.sites):
+        shapes[f"{site}.lora_A"], shapes[f"{site}.lora_B"] = (
+            (config.rank, sizes[site][0]),
+            (sizes[site][1], config.rank),
+        )
+    return shapes
+
+
+def _fresh(key: str, shape: tuple[int, int], seed: int) -> Tensor:
+    """B is 0, and A is uniform as in PEFT. It depends on the seed and the site alone, on any machine."""
+    if key.endswith("lora_B"):
+        return torch.zeros(shape)
+    stream = np.random.PCG64([seed, int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")])
+    uniform = (stream.random_raw(math.prod(shape)) >> 40).astype(np.float32) * 2**-23 - 1
+    return torch.from_numpy(uniform.reshape(shape)) / math.sqrt(shape[1])
+
+
+def _sum_in_pairs(terms: Tensor) -> Tensor:
+    """Over the last dimension, in an order that the other rows cannot change."""
+    while terms.shape[-1] > 1:
+        first, second = torch.nn.functional.pad(terms, (0, terms.shape[-1] % 2)).unflatten(-1, (-1, 2)).unbind(-1)
+        terms = first + second
+    return terms[..., 0]
+
+
+class SessionFactors:
+    """The trainable masters lie in one flat buffer, part after part. Every rank holds the same values."""
+
+    def __init__(self, config: SessionConfig, program: Program, start: Mapping[str, Tensor]) -> None:
+        self.config, device = config, program.kernels.device
+        self._shapes = factor_shapes(config, program)
+        self.keys = {
+            part: [f"{site}.{kind}" for site in sites for kind in KINDS]
+            for part, sites in config.trainable(program.sites).items()
+        }
+        self.spans: dict[str, slice] = {}
+        size = 0
+        for part, keys in self.keys.items():
+            self.spans[part] = slice(size, size := size + sum(math.prod(self._shapes[key]) for key in keys))
+        self.flat = torch.empty(size, device=device)
+        trainable = self.views(self.flat)
+        self.masters: dict[str, Tensor] = {}
+        for key, shape in self._shapes.items():
+            master = trainable[key] if key in trainable else torch.empty(shape, device=device)
+            master.copy_(start[key] if key in start else _fresh(key, shape, config.seed))
+            self.masters[key] = master.detach().requires_grad_(key in trainable)
+
+        self._sites = {name: program.sites[name] for name in config.sites(program.sites) if name != VALUE_HEAD}
+        products = adapters.blank_products(self._sites, config.rank, config.scale, device)
+        sources: dict[str, list[Master]] = {name: [] for name in products}
+        self._copies: dict[str, Tensor] = {}
+        for site, *blocks in adapters.blocks(self._sites, config.rank):
+            for index, (kind, block) in enumerate(zip(KINDS, blocks, strict=True)):
+                key, factors = f"{site.name}.{kind}", products[site.product]
+                self._copies[key] = (factors.a, factors.b)[index][block]
+                if key in trainable:
+                    sources[site.product].append(Master(self.masters[key], index, block))
+        self.lora = {name: TrainableFactors(f.a, f.b, f.scale, sources[name]) for name, f in products.items()}
+        self.refresh()
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """A buffer like `flat`, as one tensor for each trainable factor."""
+        keys = [key for part in self.keys.values() for key in part]
+        pieces = flat.split([math.prod(self._shapes[key]) for key in keys])
+        return {key: piece.view(self._shapes[key]) for key, piece in zip(keys, pieces, strict=True)}
+
+    def refresh(self) -> None:
+        """Round the masters into the bf16 copies: the one place where that happens."""
+        for key, copy in self._copies.items():
+            copy.copy_(self.masters[key].detach())
+
+    def reached(self, parts: Sequence[str]) -> list[str]:
+        return [key for part in parts for key in self.keys.get(part, ())]
+
+    def export(self) -> Adapter:
+        """What a sampler needs, which the value head is no part of."""
+        host = {key: copy.to("cpu", copy=True) for key, copy in self._copies.items()}
+        pairs = {site: (host[f"{site}.lora_A"], host[f"{site}.lora_B"]) for site in self._sites}
+        return Adapter(self.config.rank, self.config.alpha, pairs, self.config.rank_stabilised)
+
+    def values(self, hidden: Tensor) -> Tensor:
+        """The value head, in float32."""
+        a, b = (self.masters[f"{VALUE_HEAD}.{kind}"] for kind in KINDS)
+        return _sum_in_pairs(hidden.float() * (_sum_in_pairs(a.T * b) * self.config.scale)) + 0.0

@@ -1,0 +1,102 @@
+"""The gradient contract: stage, commit, sum across ranks once, divide once, clip, and step with AdamW."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from samebits.errors import InvalidInputError, PreconditionError
+from samebits_client import AdamParams
+from trainer_service.factors import SessionFactors
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def check(adam: AdamParams) -> None:
+    for name, value in asdict(adam).items():
+        if not 0 <= value < (1 if name.startswith("beta") else 1e30):
+            raise InvalidInputError(
+                f"{name} must be {'in [0, 1)' if name.startswith('beta') else 'finite and at least 0'}, not {value}"
+            )
+    if adam.eps < 1e-37:
+        raise InvalidInputError(f"eps must be at least 1e-37, not {adam.eps}: a zero gradient would give 0 / 0")
+
+
+class Optimizer:
+    """A call's gradient is staged in the masters' `.grad`, and counts only once it is committed."""
+
+    def __init__(self, factors: SessionFactors, state: Mapping[str, Tensor]) -> None:
+        self._factors = factors
+        self._sums: dict[bool, Tensor] = {}  # this rank's gradient, by whether the step divides it
+        self._reached: set[str] = set()
+        self._moments = {name: torch.zeros_like(factors.flat) for name in MOMENTS}
+        self._steps = {part: torch.zeros(()) for part in factors.keys}
+        for key, tensor in self.state().items():
+            if key in state:
+                tensor.copy_(state[key])
+
+    def state(self) -> dict[str, Tensor]:
+        """Views of the moments and step counts, by names that no layout changes."""
+        views = {name: self._factors.views(flat) for name, flat in self._moments.items()}
+        moments = {f"{key}.{name}": view for name in MOMENTS for key, view in views[name].items()}
+        return moments | {f"{part}.step": count for part, count in self._steps.items()}
+
+    def discard(self) -> None:
+        for master in self._factors.masters.values():
+            master.grad = None
+
+    def commit(self, parts: Sequence[str], divided: bool) -> None:
+        keys = self._factors.reached(parts)
+        staged = [grad for key in keys if (grad := self._factors.masters[key].grad) is not None]
+        if len(staged) < len(keys):
+            missing = next(key for key in keys if self._factors.masters[key].grad is None)
+            raise RuntimeError(f"the objective reaches {missing}, but it has no gradient")
+        if divided not in self._sums:
+            self._sums[divided] = torch.zeros_like(self._factors.flat)
+        views = self._factors.views(self._sums[divided])
+        torch._foreach_add_([views[key] for key in keys], staged)
+        self._reached.update(part for part in parts if part in self._factors.keys)
+        self.discard()
+
+    def step(self, adam: AdamParams, tokens: int) -> float:
+        """Returns the gradient's norm before clipping. `tokens` is the count over all ranks."""
+        sums, reached, self._sums, self._reached = self._sums, self._reached, {}, set()
+        self.discard()
+        if True in sums:
+            sums[True] /= tokens
+        gradient, *others = sums.values()
+        for other in others:
+            gradient += other
+        dist.all_reduce(gradient)  # the only sum of gradients across ranks
+        norm = torch.linalg.vector_norm(gradient, dtype=torch.float64).item()
+        if not math.isfinite(norm) or (norm > 1e19 and not adam.grad_clip_norm):  # its square would overflow
+            raise PreconditionError(
+                f"the gradient's norm is {norm}, so it was dropped; weights and moments are unchanged"
+            )
+        if adam.grad_clip_norm and norm > adam.grad_clip_norm:
+            gradient *= adam.grad_clip_norm / norm
+        spans = {part: span for part, span in self._factors.spans.items() if part in reached}
+        weights, gradients, means, squares = (
+            [flat[span] for span in spans.values()] for flat in (self._factors.flat, gradient, *self._moments.values())
+        )
+        adamw(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            [self._steps[part] for part in spans],
+            lr=adam.learning_rate,
+            beta1=adam.beta1,
+            beta2=adam.beta2,
+            eps=adam.eps,
+            weight_decay=adam.weight_decay,
+            amsgrad=False,
+            maximize=False,
+        )
+        self._factors.refresh()
+        return norm

@@ -1,0 +1,238 @@
+"""TrainerService. Protobuf messages stop here."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from samebits.errors import InvalidInputError, NotFoundError, PreconditionError
+from samebits.serving import checks
+from samebits.serving.adapter_store import AdapterStore
+from samebits_client import AdamParams
+from samebits_client.v1 import trainer_pb2 as pb
+from samebits_client.v1 import trainer_pb2_grpc
+from trainer_service import checkpoints, data, optimizer
+from trainer_service.calls import Turn
+from trainer_service.checkpoints import Checkpoints, State
+from trainer_service.config import DEFAULT_ALPHA, SessionConfig, refuse_dropout
+from trainer_service.factors import KINDS, factor_shapes
+from trainer_service.objectives import Loss
+from trainer_service.ranks import Ranks
+from trainer_service.samplers import Samplers
+from trainer_service.sessions import Session, Work
+
+T = TypeVar("T")
+
+
+def _config(m: pb.SessionConfig) -> SessionConfig:
+    refuse_dropout(m.dropout)
+    if m.loss_reduction not in pb.LossReduction.values():
+        raise InvalidInputError(f"loss_reduction {m.loss_reduction} is unknown")
+    return SessionConfig(
+        rank=m.rank,
+        alpha=m.alpha if m.HasField("alpha") else DEFAULT_ALPHA,
+        target_modules=list(m.target_modules),
+        seed=m.seed if m.HasField("seed") else secrets.randbits(53),
+        value_head=m.value_head,
+        frozen_module_patterns=list(m.frozen_module_patterns),
+        token_mean=m.loss_reduction != pb.LOSS_REDUCTION_SUM,
+        rank_stabilised=m.rank_stabilised,
+    )
+
+
+def _describe(session: Session) -> pb.Session:
+    fields = asdict(session.config)
+    reduction = pb.LOSS_REDUCTION_TOKEN_MEAN if fields.pop("token_mean") else pb.LOSS_REDUCTION_SUM
+    return pb.Session(
+        session_id=session.id, config=pb.SessionConfig(**fields, loss_reduction=reduction), step=session.step
+    )
+
+
+class TrainerService:
+    def __init__(
+        self, ranks: Ranks, samplers: Samplers, store: AdapterStore, saved: Checkpoints, token_budget: int
+    ) -> None:
+        self._ranks, self._samplers, self._store, self._saved = ranks, samplers, store, saved
+        self._program, self._token_budget = ranks.engine.program, token_budget
+        self._sessions: dict[str, Session] = {}
+        self._creations: dict[str, asyncio.Task[Session]] = {}  # by idempotency key
+
+    def add_to(self: Any, server: Any) -> None:
+        trainer_pb2_grpc.add_TrainerServiceServicer_to_server(self, server)
+
+    def _session(self, session_id: str) -> Session:
+        if session_id not in self._sessions:
+            raise NotFoundError(f"there is no session '{session_id}': it was closed, or the trainer has restarted")
+        return self._sessions[session_id]
+
+    async def _in_turn(self, request: Any, work: Callable[[Session, Turn], Awaitable[T]]) -> T:
+        call = request.call
+        # The session is looked up again in turn, since an earlier call may close it.
+        queue = self._session(call.session_id).calls
+        return await queue.run(
+            type(request).__name__, call.call_id, call.after, lambda turn: work(self._session(call.session_id), turn)
+        )
+
+    def _load(self, path: str, with_optimizer: bool) -> State:
+        state = self._saved.load(path)
+        factors = {key: state.tensors[key] for key in factor_shapes(state.config, self._program)}
+        return state if with_optimizer else State(state.config, 0, factors)
+
+    def _starting_state(self, request: pb.CreateSessionRequest) -> State:
+        if request.HasField("checkpoint_path"):
+            return self._load(request.checkpoint_path, request.with_optimizer)
+        if request.with_optimizer:
+            raise InvalidInputError("with_optimizer needs a checkpoint_path")
+        config, tensors = _config(request.config), {}
+        if request.adapter_digest:
+            adapter = self._store.get(request.adapter_digest)
+            config = replace(
+                config,
+                rank=adapter.rank,
+                alpha=adapter.alpha,
+                rank_stabilised=adapter.rank_stabilised,
+                target_modules=list(adapter.factors),
+            )
+            tensors = {
+                f"{site}.{kind}": x
+                for site, pair in adapter.factors.items()
+                for kind, x in zip(KINDS, pair, strict=True)
+            }
+        config.check(self._program.sites)
+        return State(config, 0, tensors)
+
+    async def _create(self, request: pb.CreateSessionRequest, key: str) -> Session:
+        try:
+            state = await asyncio.to_thread(self._starting_state, request)
+            session = Session(secrets.token_hex(8), state.config, self._ranks, self._token_budget)
+            await session.open(state.tensors, state.step)
+        except BaseException:
+            del self._creations[key]
+            raise
+        self._sessions[session.id] = session
+        return session
+
+    async def CreateSession(self, request: pb.CreateSessionRequest, context: object) -> pb.CreateSessionResponse:
+        if (key := request.idempotency_key or secrets.token_hex()) not in self._creations:
+            self._creations[key] = asyncio.create_task(self._create(request, key))
+        return pb.CreateSessionResponse(session=_describe(await asyncio.shield(self._creations[key])))
+
+    async def ListSessions(self, request: pb.ListSessionsRequest, context: object) -> pb.ListSessionsResponse:
+        return pb.ListSessionsResponse(sessions=map(_describe, self._sessions.values()))
+
+    async def CloseSession(self, request: pb.CloseSessionRequest, context: object) -> pb.CloseSessionResponse:
+        async def close(session: Session, turn: Turn) -> pb.CloseSessionResponse:
+            del self._sessions[session.id]
+            self._creations = {key: t for key, t in self._creations.items() if not (t.done() and t.result() is session)}
+            await session.close()
+            return pb.CloseSessionResponse()
+
+        return await self._in_turn(request, close)
+
+    def _work(self, m: pb.Work, session: Session, backward: bool) -> Work:
+        options = {
+            name: o.text if o.HasField("text") else o.number if o.HasField("number") else None
+            for name, o in m.loss_fn_config.items()
+        }
+        loss, model = Loss.checked(m.loss_fn, options), self._program.model
+        widths = {"": model.hidden_size} | {
+            name: weight.shape[1] for name, weight in self._ranks.engine.teachers.items()
+        }
+        if (teacher := loss.options.get("teacher", "")) not in widths:
+            raise InvalidInputError(
+                f"unknown teacher '{teacher}'; the trainer's --teacher flags name {sorted(widths)[1:]}"
+            )
+        if not m.data:
+            raise InvalidInputError("data is empty")
+        limits, datums = data.Limits(model.vocabulary, model.context_length, widths[teacher]), []
+        for index, datum in enumerate(m.data, m.first_datum):
+            with checks.naming(f"datum {index}"):
+                datums.append(data.parse(datum, loss, limits))
+        stale = sum(data.stale_tokens(datum, session.digests) for datum in m.data)
+        return Work(datums, loss, backward, m.include_entropy, m.first_datum, m.more, stale)
+
+    async def _run(self, request: pb.ForwardRequest | pb.ForwardBackwardRequest, response: Callable[..., T]) -> T:
+        async def run(session: Session, turn: Turn) -> T:
+            work = await asyncio.to_thread(
+                self._work, request.work, session, isinstance(request, pb.ForwardBackwardRequest)
+            )
+            outputs, metrics = await session.run(work, turn)
+            return response(
+                outputs=[{name: x.tolist() for name, x in output.items()} for output in outputs], metrics=metrics
+            )
+
+        return await self._in_turn(request, run)
+
+    async def Forward(self, request: pb.ForwardRequest, context: object) -> pb.ForwardResponse:
+        return await self._run(request, pb.ForwardResponse)
+
+    async def ForwardBackward(self, request: pb.ForwardBackwardRequest, context: object) -> pb.ForwardBackwardResponse:
+        return await self._run(request, pb.ForwardBackwardResponse)
+
+    async def OptimStep(self, request: pb.OptimStepRequest, context: object) -> pb.OptimStepResponse:
+        async def step(session: Session, turn: Turn) -> pb.OptimStepResponse:
+            adam = AdamParams(**{field.name: value for field, value in request.adam.ListFields()})
+            optimizer.check(adam)
+            return pb.OptimStepResponse(metrics=await session.optim_step(adam))
+
+        return await self._in_turn(request, step)
+
+    async def Publish(self, request: pb.PublishRequest, context: object) -> pb.PublishResponse:
+        async def publish(session: Session, turn: Turn) -> pb.PublishResponse:
+            if path := request.name and checkpoints.path_of(session.id, checkpoints.SAMPLER, request.name):
+                self._saved.check_free(path)
+            adapter = await session.export()
+            await self._samplers.publish(adapter.digest, await asyncio.to_thread(adapter.to_bytes, self._program.name))
+            name = partial(self._saved.name_export, path, session.step, adapter.digest) if path else None
+            return pb.PublishResponse(adapter_digest=await asyncio.to_thread(self._store.put, adapter, name), path=path)
+
+        return await self._in_turn(request, publish)
+
+    async def SaveState(self, request: pb.SaveStateRequest, context: object) -> pb.SaveStateResponse:
+        async def save(session: Session, turn: Turn) -> pb.SaveStateResponse:
+            path = checkpoints.path_of(session.id, checkpoints.TRAINING, request.name)
+            if not request.overwrite:
+                self._saved.check_free(path)
+            entry = await asyncio.to_thread(
+                self._saved.save, path, State(session.config, session.step, await session.state())
+            )
+            return pb.SaveStateResponse(checkpoint=pb.Checkpoint(**asdict(entry)))
+
+        return await self._in_turn(request, save)
+
+    async def LoadState(self, request: pb.LoadStateRequest, context: object) -> pb.LoadStateResponse:
+        async def load(session: Session, turn: Turn) -> pb.LoadStateResponse:
+            state, sites = (
+                await asyncio.to_thread(self._load, request.path, request.with_optimizer),
+                self._program.sites,
+            )
+            theirs, ours = (
+                {
+                    "rank": c.rank,
+                    "scale": c.scale,
+                    "sites": c.sites(sites),
+                    "trainable sites": request.with_optimizer and c.trainable(sites),
+                }
+                for c in (state.config, session.config)
+            )
+            if differing := [name for name in ours if ours[name] != theirs[name]]:
+                raise PreconditionError(
+                    f"{request.path} and this session differ in {differing[0]}; create a session from it instead"
+                )
+            await session.open(state.tensors, state.step)
+            return pb.LoadStateResponse(session=_describe(session))
+
+        return await self._in_turn(request, load)
+
+    async def ListCheckpoints(self, request: pb.ListCheckpointsRequest, context: object) -> pb.ListCheckpointsResponse:
+        entries = await asyncio.to_thread(self._saved.entries)
+        wanted = [e for e in entries if request.session_id in ("", e.path.split("/")[2])]
+        return pb.ListCheckpointsResponse(checkpoints=[pb.Checkpoint(**asdict(entry)) for entry in wanted])
+
+    async def DeleteCheckpoint(
+        self, request: pb.DeleteCheckpointRequest, context: object
+    ) -> pb.DeleteCheckpointResponse:
+        await asyncio.to_thread(self._saved.delete, request.path)
+        return pb.DeleteCheckpointResponse()

@@ -1,0 +1,142 @@
+"""A session as rank 0 sees it: it plans the work, and keeps the counts that span ranks and calls."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+from samebits.adapters import Adapter
+from samebits.batch import pack
+from samebits.errors import InvalidInputError, PreconditionError
+from samebits_client import AdamParams
+from trainer_service import data, metrics
+from trainer_service.calls import CallQueue, Turn
+from trainer_service.config import LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
+from trainer_service.data import Tensors
+from trainer_service.objectives import Loss
+from trainer_service.ranks import Message, Ranks
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call's checked data. A large batch comes as several, of which all but the last have `more`."""
+
+    datums: Sequence[Tensors]
+    loss: Loss
+    backward: bool
+    entropy: bool = False
+    first_datum: int = 0
+    more: bool = False
+    stale_tokens: int = 0
+
+
+@dataclass
+class _Batch:
+    """A batch that is under way."""
+
+    loss: Loss
+    backward: bool
+    datums: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Session:
+    def __init__(self, session_id: str, config: SessionConfig, ranks: Ranks, token_budget: int) -> None:
+        self.id, self.config, self.calls = session_id, config, CallQueue()
+        self._ranks, self._token_budget = ranks, token_budget
+        self._batch: _Batch | None = None
+        self._tokens: int | None = None  # what the next step divides by; None while there is no gradient
+        self.step = 0
+        self.digests: set[str] = set()  # adapters known to give the bits of the present factors
+
+    async def open(self, tensors: Tensors, step: int = 0) -> None:
+        await self._ranks.all("open", tensors, session=self.id, config=asdict(self.config))
+        self._batch, self._tokens, self.step = None, None, step
+        self.digests = set() if tensors else {""}
+        if tensors:
+            await self.export()
+
+    async def close(self) -> None:
+        await self._ranks.all("close", session=self.id)
+
+    def _reached_parts(self, work: Work) -> list[str]:
+        objective, name = work.loss.objective, work.loss.name
+        if objective.critic and not self.config.value_head:
+            raise PreconditionError(f"{name} needs a session made with value_head")
+        if objective.critic and work.entropy:
+            raise InvalidInputError(f"{name} does not run the LM head, so it has no entropy")
+        if work.backward and not objective.trains:
+            raise InvalidInputError(f"{name} has no gradient; use Forward")
+        trainable = self.config.trainable(self._ranks.engine.program.sites)
+        parts = [part for part in (TRUNK, VALUE_HEAD if objective.critic else LM_HEAD) if part in trainable]
+        if work.backward and not parts:
+            raise PreconditionError(f"{name} reaches none of this session's trainable factors")
+        return parts
+
+    async def _drop_batch(self) -> None:
+        batch, self._batch = self._batch, None
+        if batch and batch.backward:
+            await self._ranks.all("discard", session=self.id)
+
+    async def run(self, work: Work, turn: Turn) -> tuple[list[Tensors], dict[str, float]]:
+        """Each datum's outputs, and the metrics of the batch so far."""
+        parts = self._reached_parts(work)
+        if not work.first_datum:
+            await self._drop_batch()
+            self._batch = _Batch(work.loss, work.backward)
+        batch = self._batch
+        if batch is None or (batch.loss, batch.backward, batch.datums) != (work.loss, work.backward, work.first_datum):
+            raise PreconditionError(
+                f"first_datum is {work.first_datum}, but no such batch is under way; send it again whole"
+            )
+        try:
+            outputs = await self._rounds(work, batch, turn)
+            turn.check()
+            batch.datums += len(work.datums)
+            if not work.loss.objective.critic:
+                metrics.merge(batch.metrics, {"stale_tokens:sum": work.stale_tokens})
+            if work.backward and not work.more and (tokens := int(batch.metrics["tokens:sum"])):
+                divided = work.loss.objective.divided and self.config.token_mean
+                await self._ranks.all("commit", session=self.id, parts=parts, divided=divided)
+                self._batch, self._tokens = None, (self._tokens or 0) + tokens * work.loss.objective.divided
+        except BaseException:
+            await self._drop_batch()
+            raise
+        if not work.more:
+            await self._drop_batch()
+        return outputs, metrics.finalise(batch.metrics)
+
+    async def _rounds(self, work: Work, batch: _Batch, turn: Turn) -> list[Tensors]:
+        """In each round, every rank takes one micro-batch."""
+        lengths, count = [len(datum["input_tokens"]) for datum in work.datums], self._ranks.count
+        groups = pack(lengths, min(self._token_budget, -(-sum(lengths) // count)))
+        arguments = {"session": self.id, "loss": asdict(work.loss), "backward": work.backward, "entropy": work.entropy}
+        outputs: list[Tensors] = [{} for _ in lengths]
+        for first in range(0, len(groups), count):
+            turn.check()
+            own = groups[first : first + count]
+            batches = [data.join([work.datums[i] for i in group]) for group in own]
+            batches += [data.filler(work.datums[0])] * (count - len(own))
+            replies = await self._ranks.each("run", [Message(tensors, arguments) for tensors in batches])
+            for group, reply in zip(own, replies, strict=False):
+                metrics.merge(batch.metrics, {name: value.item() for name, value in reply.items() if ":" in name})
+                for name in (name for name in reply if ":" not in name):
+                    for index, piece in zip(group, reply[name].split([lengths[i] for i in group]), strict=True):
+                        outputs[index][name] = piece
+        return outputs
+
+    async def optim_step(self, adam: AdamParams) -> dict[str, float]:
+        await self._drop_batch()
+        tokens, self._tokens, norm = self._tokens, None, 0.0
+        if tokens is not None:
+            norm = (await self._ranks.all("step", session=self.id, adam=asdict(adam), tokens=tokens))["norm"].item()
+            self.step += 1
+            self.digests = set()
+        return {"grad_norm": norm, "tokens": tokens or 0, "step": self.step}
+
+    async def export(self) -> Adapter:
+        adapter = await self._ranks.here(self._ranks.engine.export, self.id)
+        self.digests.add(await asyncio.to_thread(lambda: adapter.digest))
+        return adapter
+
+    async def state(self) -> Tensors:
+        return await self._ranks.here(self._ranks.engine.state, self.id)
