@@ -44,7 +44,7 @@ def _continued(x, w, low, b, out, N: tl.constexpr, K: tl.constexpr, R: tl.conste
 
 def _join_ways(inputs: int, outputs: int, rank: int) -> tuple[dict[str, Callable[[], Tensor]], Tensor]:
     x, w, low, b = noise(ROWS, inputs), noise(outputs, inputs), noise(ROWS, rank), noise(outputs, rank)
-    base = partial(product.cublas_product, x, w, dtype=torch.bfloat16)
+    base = partial(product.cublas_product, x, w, torch.bfloat16)
 
     def continued() -> Tensor:
         out = x.new_empty(ROWS, outputs)
@@ -52,12 +52,9 @@ def _join_ways(inputs: int, outputs: int, rank: int) -> tuple[dict[str, Callable
         return out
 
     return {
-        "no adapter": lambda: base(None),
+        "no adapter": base,
         "term continues the accumulator (Triton)": continued,
-        "term added to the rounded base": lambda: product.triton_product(low, b, base(None), 1.0, torch.bfloat16),
-        "rounded term added to the accumulator": lambda: base(
-            product.triton_product(low, b, None, 1.0, torch.bfloat16)
-        ),
+        "term added to the rounded base": lambda: product.triton_product(low, b, base(), 1.0, torch.bfloat16),
     }, x[:64].double() @ w.double().T + low[:64].double() @ b.double().T
 
 

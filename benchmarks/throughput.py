@@ -41,7 +41,7 @@ def report(work: str, ours: float, peer: str, theirs: float, unit: str = "tokens
 
 
 def peak_gib(pid: int) -> float:
-    """On a GPU, all that the process holds there: torch's allocator keeps its peak. On a CPU, the peak resident size."""
+    """On a GPU, all that the process holds, as torch's allocator keeps its peak. On a CPU, the peak resident size."""
     if not GPU:
         return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]

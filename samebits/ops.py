@@ -40,8 +40,8 @@ def affine(
     kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
     """The product with its LoRA term and bias, and the low-rank activations."""
-    low, addend = (None, bias) if factors is None else kernels.lora_term(x, factors, bias, dtype)
-    return kernels.product(x, weight, addend, dtype=dtype), low
+    out = kernels.product(x, weight, bias, dtype=dtype)
+    return out, None if factors is None else kernels.add_lora(x, factors, out)
 
 
 def affine_backward(
@@ -86,9 +86,11 @@ def project(
     kernels: Kernels, lora: Lora, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """The named product, outside autograd."""
-    if isinstance(lora, Routing):
-        return kernels.product(x, weight, lora.router.term(name, x, lora.slots, len(weight), bias, dtype), dtype=dtype)
-    return affine(kernels, x, weight, bias, lora.get(name), dtype)[0]
+    if not isinstance(lora, Routing):
+        return affine(kernels, x, weight, bias, lora.get(name), dtype)[0]
+    out = kernels.product(x, weight, bias, dtype=dtype)
+    lora.router.add(name, x, lora.slots, out)
+    return out
 
 
 def linear(batch: Batch, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from samebits_client import ParityClient, ServiceClient
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("quick", settings.get_profile("seeded"), phases=["explicit", "generate"])  # no shrinking
 settings.load_profile("seeded")
 
 if not torch.cuda.is_available():

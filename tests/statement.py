@@ -46,11 +46,11 @@ def accumulate(x, w, accumulator, start=None):
 
 
 def linear(x, w, accumulator, bias=None, lora=None, rounded=bf16):
-    addend = F(0) if bias is None else bias
-    if lora is not None:
-        a, b, scale = lora
-        addend = rounded(accumulate(bf16(accumulate(x, a, accumulator) * F(scale)), b, accumulator) + addend)
-    return rounded(accumulate(x, w, accumulator) + addend)
+    base = rounded(accumulate(x, w, accumulator) + (F(0) if bias is None else bias))
+    if lora is None:
+        return base
+    a, b, scale = lora
+    return rounded(accumulate(bf16(accumulate(x, a, accumulator) * F(scale)), b, accumulator) + base)
 
 
 def _two_to(whole, fraction):

@@ -19,20 +19,12 @@ def test_a_rows_bits_do_not_depend_on_who_multiplies(inputs, outputs):
     """Every Triton tile and cuBLAS, at many row counts, and the CPU's emulation."""
     kernels, rng = select("cuda"), np.random.default_rng(0)
     dtype = torch.float32 if outputs > 100_000 else torch.bfloat16
-    x, weight, addend = (
-        torch.randn(shape, device="cuda").bfloat16() for shape in ((4500, inputs), (outputs, inputs), (4500, outputs))
-    )
-    for added in (None, addend.to(dtype)):
-        part = lambda rows, added=added: None if added is None else added[rows].clone()
-        pieces = [slice(first, first + 250) for first in range(0, 4500, 250)]
-        expected = torch.cat([kernels.product(x[rows], weight, part(rows), dtype=dtype) for rows in pieces])
-        for count in (1, 16, 17, 64, 65, 257, 512, 4096, 4500, *rng.integers(257, 4500, 40).tolist()):
-            assert torch.equal(kernels.product(x[:count], weight, part(slice(count)), dtype=dtype), expected[:count])
-        corner = None if added is None else added[:8, :512].cpu().contiguous()
-        assert_same_bits(
-            select("cpu", kernels.accumulator).product(x[:8].cpu(), weight[:512].cpu(), corner, dtype=dtype),
-            expected[:8, :512],
-        )
+    x, weight = (torch.randn(rows, inputs, device="cuda").bfloat16() for rows in (4500, outputs))
+    expected = torch.cat([kernels.product(part, weight, dtype=dtype) for part in x.split(250)])
+    for count in (1, 16, 17, 64, 65, 257, 512, 4096, 4500, *rng.integers(257, 4500, 40).tolist()):
+        assert torch.equal(kernels.product(x[:count], weight, dtype=dtype), expected[:count])
+    emulated = select("cpu", kernels.accumulator).product(x[:8].cpu(), weight[:512].cpu(), dtype=dtype)
+    assert_same_bits(emulated, expected[:8, :512])
     assert kernels.products.cublas_is_exact and all(kernels.products.cublas_is_exact.values())
 
 

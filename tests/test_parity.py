@@ -83,11 +83,14 @@ def test_a_rollout_is_made_by_one_version(service, parity, adapters):
     """Field case 11."""
     session = session_from(service, adapters["all"])
     old = scenario.publish(session, parity)
-    in_flight = old.sample(PROMPT, 1, SamplingParams(max_tokens=1500, ignore_eos=True))
-    session.forward_backward([supervised(0, 8)], "cross_entropy")
+    session.forward_backward([supervised(0, 8)], "cross_entropy").result()
+    in_flight, new = old.sample(PROMPT, 1, SamplingParams(max_tokens=1500, ignore_eos=True)), None
     session.optim_step(AdamParams(1e-2))
+    while new is None or not in_flight.future().done():  # new versions keep arriving for as long as it runs
+        session.forward_backward([supervised(0, 8)], "cross_entropy")
+        session.optim_step(AdamParams(1e-4))
+        new = session.save_weights_and_get_sampling_client()
     new = scenario.publish(session, parity)
-    assert not in_flight.future().done()
     rollouts = in_flight.result().sequences
     assert parity.replay(rollouts).result().verdict.outcome is Outcome.PARITY
     verdict = parity.replay(rollouts, new.adapter_digest).result().verdict

@@ -93,7 +93,12 @@ def test_what_replay_cannot_model_is_refused_by_name(servers, parameter):
 
 
 def test_neutral_penalties_are_served(servers):
-    assert generate(servers, {"repetition_penalty": 1.0, "frequency_penalty": 0, "logit_bias": {}}).status_code == 200
+    assert (
+        generate(
+            servers, {"repetition_penalty": 1.0, "frequency_penalty": 0, "logit_bias": {}, "beam_width": 1}
+        ).status_code
+        == 200
+    )
 
 
 def test_an_adapter_must_match_its_digest(servers, adapters):

@@ -93,10 +93,8 @@ class Router(Protocol):
     def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
         """Put an adapter, by product name, in a slot. The caller keeps the tensors alive."""
 
-    def term(
-        self, name: str, x: Tensor, slots: Tensor, outputs: int, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        """`Kernels.lora_term` for each row, from the slot that `slots` (int32) gives it."""
+    def add(self, name: str, x: Tensor, slots: Tensor, out: Tensor) -> None:
+        """`Kernels.add_lora` for each row, from the slot that `slots` (int32) gives it."""
 
 
 def score_scale(head_size: int) -> float:
@@ -121,10 +119,11 @@ class Kernels(ABC):
     ) -> Tensor:
         """`x @ weight.T * scale + addend`. An addend is a bias, or a matrix of `dtype` that is overwritten."""
 
-    def lora_term(self, x: Tensor, factors: Factors, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The low-rank activations, and the addend that joins the base product."""
+    def add_lora(self, x: Tensor, factors: Factors, out: Tensor) -> Tensor:
+        """Add the LoRA term to the finished base product `out`, and return the low-rank activations."""
         low = self.product(x, factors.a, scale=factors.scale)
-        return low, self.product(low, factors.b, bias, dtype=dtype)
+        self.product(low, factors.b, out, dtype=out.dtype)
+        return low
 
     @abstractmethod
     def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:

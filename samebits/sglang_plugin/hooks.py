@@ -33,6 +33,7 @@ def _admit(original: Callable[..., Any], manager: Any, request: Any, *args: Any,
     tokenized = original(manager, request, *args, **kwargs)
     parameters = tokenized.sampling_params
     refuse_unmodelled(lambda name: getattr(parameters, name, None))  # now with the server's preferred ones
+    parameters.logit_bias = None  # an empty one would still switch on SGLang's editing stage
     if parameters.sampling_seed is None:
         parameters.sampling_seed = secrets.randbits(53)  # any JSON reader keeps 53 bits
     return tokenized
@@ -40,6 +41,12 @@ def _admit(original: Callable[..., Any], manager: Any, request: Any, *args: Any,
 
 def _pass_custom_params(_: None, info: Any, reqs: list[Any], *args: Any, **kwargs: Any) -> None:
     info.custom_params = [req.sampling_params.custom_params for req in reqs]
+
+
+def _check_class(found: tuple[type, str], *args: Any, **kwargs: Any) -> None:
+    """If our model module fails to import, SGLang only warns, and picks its own."""
+    if not issubclass(found[0], ExactModel):
+        raise UnsupportedError(f"SGLang chose {found[0].__module__}.{found[0].__name__}, not the samebits model")
 
 
 def _live_model(runner: Any) -> ExactModel:
@@ -76,6 +83,7 @@ def _describe(result: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
 HOOKS: dict[str, tuple[Any, Any]] = {
     # `--device cpu` resets `--sampling-backend`, so registering a backend by name is not enough.
     "layers.sampler.create_sampler": (HookType.REPLACE, lambda backend=None: ExactSampler()),
+    "model_loader.utils.get_model_architecture": (HookType.AFTER, _check_class),
     "lora.lora_manager.LoRAManager": (HookType.REPLACE, AdapterSlots),
     "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": (HookType.AROUND, _admit),
     "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _describe),

@@ -27,8 +27,6 @@ class Pools(AttentionBackend):
     def __init__(self, runner: Any) -> None:
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
         self.runner_ids = runner.runner_ids
-        if not isinstance(runner.model, ExactModel):
-            raise UnsupportedError(f"SGLang loaded its own {type(runner.model).__name__}, not the samebits model")
         if (theirs := runner.model_config.context_len) > (ours := runner.model.program.model.context_length):
             raise UnsupportedError(f"SGLang's context length is {theirs}; pass --context-length {ours} or less")
 

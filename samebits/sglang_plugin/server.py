@@ -13,7 +13,7 @@ MISSING = stand_ins.install()
 
 _CPU_FLAGS = "--device cpu --max-total-tokens 16384 --disable-overlap-schedule --disable-decode-cuda-graph"
 _PLUGIN_FLAGS = (
-    f"--attention-backend {NAME} --dtype bfloat16 --disable-prefill-cuda-graph"
+    f"--attention-backend {NAME} --dtype bfloat16 --disable-prefill-cuda-graph --sampling-defaults openai"
     " --enable-lora --lora-target-modules all --max-lora-rank 256 --max-host-loras 16"
 )
 

@@ -56,18 +56,12 @@ class _LoopRouter:
     def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
         self._slots[slot] = factors
 
-    def term(
-        self, name: str, x: Tensor, slots: Tensor, outputs: int, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        present = set(slots.tolist())
-        live = {slot: self._slots[slot][name] for slot in present if name in self._slots[slot]}
-        if len(present) == len(live) == 1:
-            return self._kernels.lora_term(x, live[present.pop()], bias, dtype)[1]
-        out = torch.zeros(len(x), outputs, dtype=dtype) if bias is None else bias.to(dtype).repeat(len(x), 1)
-        for slot, factors in live.items():
-            rows = slots == slot
-            out[rows] = self._kernels.lora_term(x[rows], factors, bias, dtype)[1]
-        return out
+    def add(self, name: str, x: Tensor, slots: Tensor, out: Tensor) -> None:
+        for slot in set(slots.tolist()):
+            if name in self._slots[slot]:
+                rows = (slots == slot).nonzero()[:, 0]
+                self._kernels.add_lora(x[rows], self._slots[slot][name], part := out[rows])
+                out[rows] = part
 
 
 class CpuKernels(TorchBackward):

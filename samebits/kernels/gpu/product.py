@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -26,15 +27,32 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def options(self, device: torch.device) -> dict[str, object]:
+        """For a launch, with as many of the stages as the device's shared memory holds."""
+        fitting = _shared_bytes(device) // (2 * self.depth * (self.rows + self.columns))
+        return {"num_warps": self.warps, "num_stages": min(self.stages, fitting), **EXACT}
+
+
+@cache
+def _shared_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 1 << 30
+
+
+# Swept on an H200: by rows, then for narrow, middling and wide outputs.
+_TILES = {
+    16: (Tile(16, 32, 512, 2, 4), Tile(16, 64, 128, 4, 6), Tile(16, 128, 128, 4, 4)),
+    64: (Tile(64, 32, 128, 4, 6), Tile(64, 64, 128, 4, 6), Tile(64, 128, 64, 4, 5)),
+    256: (Tile(64, 128, 128, 4, 4), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 8, 4)),
+}
+
 
 def choose_tile(rows: int, columns: int, depth: int) -> Tile:
     if depth <= 128:
         return Tile(16 if rows <= 16 else 64, 128, 32, 4, 2)
-    if rows <= 16:
-        return Tile(16, 32, 256, 2, 5)
-    if rows <= 64 or columns <= 128:
-        return Tile(64, 32, 256, 4, 4) if columns <= 8192 else Tile(64, 64, 128, 4, 4)
-    return Tile(64, 64, 128, 4, 4) if rows <= 256 and columns <= 8192 else Tile(128, 128, 64, 8, 4)
+    if columns <= 128:
+        return _TILES[16 if rows <= 16 else 64][0]
+    tiles = next((tiles for most, tiles in _TILES.items() if rows <= most), None)
+    return tiles[(columns > 4096) + (columns > 16384)] if tiles else Tile(128, 128, 64, 8, 4)
 
 
 @triton.jit
@@ -89,9 +107,7 @@ def triton_product(
     tile = tile or choose_tile(rows, columns, depth)
     _product[-(-rows // tile.rows), -(-columns // tile.columns)](
         *(x, weight, addend, out, rows, scale, columns, depth, columns * in_place, *tile[:3]),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        **EXACT,
+        **tile.options(x.device),
     )
     return out
 
@@ -114,9 +130,9 @@ def matmul(a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None)
     return torch.mm(a, b, out_dtype=dtype) if into is None else torch.addmm(into, a, b, out_dtype=dtype, out=into)
 
 
-def cublas_product(x: Tensor, weight: Tensor, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
+def cublas_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     with _without_split_k():
-        return matmul(x, weight.T, dtype, addend)
+        return matmul(x, weight.T, dtype)
 
 
 class Products:
@@ -136,22 +152,21 @@ class Products:
             and min(depth, columns) >= 1024
             and depth % _CUBLAS_STEP == columns % _CUBLAS_STEP == 0
             and scale == 1
-            and (addend is None or addend.dim() == 2)
+            and addend is None  # where cuBLAS rounds in its own addition depends on the kernel
             and not torch.cuda.is_current_stream_capturing()
-            and self._trusted(rows, weight, addend is not None, dtype)
+            and self._trusted(rows, weight, dtype)
         ):
-            return cublas_product(x, weight, addend, dtype)
+            return cublas_product(x, weight, dtype)
         return triton_product(x, weight, addend, scale, dtype)
 
-    def _trusted(self, rows: int, weight: Tensor, adds: bool, dtype: torch.dtype) -> bool:
-        kind = (rows.bit_length(), *weight.shape, adds, dtype)
+    def _trusted(self, rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
+        kind = (rows.bit_length(), *weight.shape, dtype)
         if kind not in self.cublas_is_exact:
             # Random rows, since the caller's may be zeros, on which any order agrees.
             noise = torch.Generator(weight.device).manual_seed(0)
             x = weight.new_empty(rows, weight.shape[1]).normal_(generator=noise)
-            first = x.new_empty(rows, len(weight), dtype=dtype).normal_(generator=noise) if adds else None
-            theirs = cublas_product(x, weight, None if first is None else first.clone(), dtype)
-            self.cublas_is_exact[kind] = torch.equal(theirs, triton_product(x, weight, first, 1.0, dtype))
+            ours = triton_product(x, weight, None, 1.0, dtype)
+            self.cublas_is_exact[kind] = torch.equal(cublas_product(x, weight, dtype), ours)
             if not self.cublas_is_exact[kind]:
                 _log.warning("cuBLAS breaks the product rule for %d rows by %s; using Triton", rows, weight.shape)
         return self.cublas_is_exact[kind]

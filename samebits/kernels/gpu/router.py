@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.gpu.product import accumulate
+from samebits.kernels.gpu.product import Tile, accumulate
 from samebits.kernels.gpu.scalar import EXACT
 from samebits.kernels.interface import RANK_STEP, Factors
 
@@ -51,7 +51,6 @@ def _expand(
     low: tl.tensor,
     slots: tl.tensor,
     table: tl.tensor,
-    bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     N: tl.constexpr,
@@ -67,14 +66,14 @@ def _expand(
     b = tl.multiple_of(tl.load(entry + 1).to(tl.pointer_type(tl.bfloat16)), 16)
     rank = tl.load(entry + 2).to(tl.int32) // _STEP * _STEP  # tells the compiler that rows of b are aligned
     n = tl.program_id(1) * BN + tl.arange(0, BN)
+    at, inside = out + m[:, None] * N + n[None, :], mine[:, None] & (n[None, :] < N) & (rank > 0)
+    base = tl.load(at, inside, 0.0)
     total = tl.zeros((BM, BN), tl.float32)
     for first in range(0, rank, _STEP):
         r = first + tl.arange(0, _STEP)
         left = tl.load(low + m[:, None] * WIDTH + r[None, :], mine[:, None], 0.0)
         total = tl.dot(left, tl.load(b + n[None, :] * rank + r[:, None], n[None, :] < N, 0.0), total)
-    if bias is not None:
-        total += tl.load(bias + n, n < N, 0.0).to(tl.float32)[None, :]
-    tl.store(out + m[:, None] * N + n[None, :], total.to(out.dtype.element_ty), mine[:, None] & (n[None, :] < N))
+    tl.store(at, (total + base.to(tl.float32)).to(out.dtype.element_ty), inside)
 
 
 class TableRouter:
@@ -92,19 +91,14 @@ class TableRouter:
 
         self._table[:, slot].copy_(torch.tensor([entry(factors.get(name)) for name in self._entries], device="cpu"))
 
-    def term(
-        self, name: str, x: Tensor, slots: Tensor, outputs: int, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        rows, depth = x.shape
-        table = self._entries[name]
-        low, out = x.new_empty(rows, self._width), x.new_empty(rows, outputs, dtype=dtype)
-        height = 16 if rows <= 64 else 64
-        tiles = -(-rows // height)
-        _shrink[tiles, _RANK_PROGRAMS, len(table)](
-            x, slots, table, low, rows, depth, self._width, height, 256, num_warps=4, num_stages=5, **EXACT
+    def add(self, name: str, x: Tensor, slots: Tensor, out: Tensor) -> None:
+        (rows, depth), outputs, table = x.shape, out.shape[1], self._entries[name]
+        low = x.new_empty(rows, self._width)
+        tile = Tile(16, RANK_STEP, 512, 2, 4) if rows <= 256 else Tile(64, RANK_STEP, 128, 4, 4)
+        _shrink[-(-rows // tile.rows), _RANK_PROGRAMS, len(table)](
+            x, slots, table, low, rows, depth, self._width, tile.rows, tile.depth, **tile.options(x.device)
         )
         height = 16 if rows <= 16 else 64
         _expand[-(-rows // height), -(-outputs // 256), len(table)](
-            low, slots, table, bias, out, rows, outputs, self._width, height, 256, num_warps=8, **EXACT
+            low, slots, table, out, rows, outputs, self._width, height, 256, num_warps=8, **EXACT
         )
-        return out

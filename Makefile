@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet
+PLUGIN := samebits/sglang_plugin
+STUBS := client/samebits_client/v1
+# The tested torch. For another, such as the one that SGLang pins: make TORCH=torch==2.15.0
+TORCH ?= torch==2.13.0
+
+# SGLang starts several times more slowly without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-full lint stubs
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml $(wildcard $(PLUGIN)/requirements*.txt)
+	@echo "Installing into .venv; the first time takes a few minutes."
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) '$(TORCH)'
+	$(PIP) --editable '.[dev]' --requirement $(PLUGIN)/requirements.txt
+	$(PIP) --no-deps --requirement $(PLUGIN)/requirements-no-deps.txt
+	$(BIN)/python -m samebits.kernels.cpu
+	touch $@
+
+# An older generator, in an environment of its own: stubs refuse to load under a protobuf older than theirs.
+.venv/protoc/installed: Makefile | install
+	$(PYTHON) -m venv .venv/protoc
+	.venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0 grpcio==1.71.0 protobuf==5.29.6 mypy-protobuf==3.6.0
+	touch $@
+
+demo: install
+	$(BIN)/samebits demo
+
+stubs: .venv/protoc/installed
+	proto/generate.sh .venv/protoc/bin/python $(STUBS)
+
+lint: install .venv/protoc/installed
+	$(BIN)/buf lint proto
+	proto/generate.sh .venv/protoc/bin/python .venv/protoc/stubs
+	diff -rq -x __pycache__ .venv/protoc/stubs $(STUBS) || { echo "The stubs are stale: run make stubs"; exit 1; }
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.:client $(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+test-full: lint
+	$(BIN)/pytest -m ''

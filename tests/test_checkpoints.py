@@ -1,0 +1,188 @@
+"""Checkpoints: resuming on the same bits, and refusing what is damaged or foreign."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same_tensors, checkpoint_folder, refused, samebits, saved_tensors
+from test_critic import DATA, values_of
+
+from samebits.processes import free_port
+from samebits.stack import wait_for
+from samebits_client import AdamParams, ModelInput, ServiceClient
+
+
+def step(critic):
+    critic.forward_backward(DATA, "value_loss")
+    critic.forward_backward(DATA[:2], "cross_entropy")
+    return critic.optim_step(AdamParams(1e-2, weight_decay=0.1)).result().metrics
+
+
+def new_critic(server, steps):
+    critic = ServiceClient(server.address).create_lora_training_client(
+        rank=3, seed=1, value_head=True, frozen_module_patterns=["k_proj"]
+    )
+    for _ in range(steps):
+        step(critic)
+    return critic
+
+
+def carry(source, target, path):
+    shutil.copytree(checkpoint_folder(source, path), checkpoint_folder(target, path))
+
+
+def test_a_restarted_trainer_resumes_on_the_same_bits(stack, model, servers):
+    """Field case 17. A named export outlives the restart and the eviction of unnamed ones."""
+    first = stack.start("trainer", model, "--keep-adapters", 1)
+    wait_for(first)
+    critic, control = new_critic(first, 3), new_critic(servers.one, 3)
+    path, export = critic.save_state("step-3").result().path, critic.save_weights_for_sampler("kept").result().path
+    scored = (
+        ServiceClient(first.address)
+        .create_sampling_client(export)
+        .compute_logprobs(ModelInput.from_ints([4, 5, 6]))
+        .result()
+    )
+    unnamed = []
+    for _ in range(2):
+        step(critic)
+        unnamed.append(critic.save_weights_and_get_sampling_client())
+    with refused("NOT_FOUND", "most recently used"):
+        unnamed[0].compute_logprobs(ModelInput.from_ints([4, 5])).result()
+    with refused("FAILED_PRECONDITION", "--sampler"):
+        unnamed[1].sample(ModelInput.from_ints([4])).result()
+    state = first.log.parent / "state"
+    rival = samebits("trainer", "serve", "--model", model, "--port", free_port(), "--state-dir", state)
+    assert rival.returncode == 2 and "another trainer is using" in rival.stderr
+    first.child.process.kill()
+    first.child.process.wait()
+
+    second = stack.start("trainer", model, "--state-dir", state)
+    wait_for(second)
+    client = ServiceClient(second.address)
+    resumed = client.create_training_client_from_state_with_optimizer(path)
+    assert step(resumed) == step(control) and values_of(resumed).any()
+    assert_same_tensors(saved_tensors(first, resumed), saved_tensors(servers.one, control))
+    assert client.create_sampling_client(export).compute_logprobs(ModelInput.from_ints([4, 5, 6])).result() == scored
+    second.child.stop()
+    assert second.child.process.returncode == 0
+
+
+def test_a_checkpoint_loads_on_another_number_of_ranks(servers, service):
+    critic = new_critic(servers.two, 2)
+    path = critic.save_state("moved").result().path
+    carry(servers.two, servers.one, path)
+    moved = service.create_training_client_from_state_with_optimizer(path)
+    assert_same_tensors(saved_tensors(servers.one, moved), saved_tensors(servers.two, critic))
+    assert torch.cuda.is_available() or np.array_equal(values_of(moved), values_of(critic))
+    assert step(moved) == pytest.approx(step(critic), rel=0.03 if torch.cuda.is_available() else 1e-3)
+
+
+def test_loading_with_and_without_the_optimizer(trainer):
+    client, critic = ServiceClient(trainer.address), new_critic(trainer, 2)
+    path, saved = critic.save_state("two").result().path, saved_tensors(trainer, critic)
+    fresh = {key: x if key.endswith(("lora_A", "lora_B")) else torch.zeros_like(x) for key, x in saved.items()}
+    assert_same_tensors(saved_tensors(trainer, client.create_training_client_from_state(path)), fresh)
+    step(critic)
+    critic.forward_backward(DATA, "value_loss")
+    assert critic.load_state_with_optimizer(path).result().session.step == 2
+    assert critic.optim_step().result().metrics["tokens"] == 0
+    assert_same_tensors(saved_tensors(trainer, critic), saved)
+    assert critic.load_state(path).result().session.step == 0
+    assert_same_tensors(saved_tensors(trainer, critic), fresh)
+    with refused("FAILED_PRECONDITION", "differ in rank"):
+        client.create_lora_training_client(rank=4).load_state(path).result()
+
+
+def test_checkpoints_are_listed_overwritten_and_deleted(servers, service):
+    critic = new_critic(servers.one, 1)
+    path, export = critic.save_state("a").result().path, critic.save_weights_for_sampler("a").result()
+    step(critic)
+    with refused("ALREADY_EXISTS", path):
+        critic.save_state("a").result()
+    critic.save_state("a", overwrite=True).result()
+    listed = [(c.path, c.step, c.adapter_digest) for c in service.list_checkpoints(critic.session_id)]
+    assert listed == [(export.path, 1, export.adapter_digest), (path, 2, "")]
+    assert len(list(checkpoint_folder(servers.one, path).iterdir())) == 2
+    with refused("INVALID_ARGUMENT", "sampler export"):
+        service.create_training_client_from_state(export.path)
+    for each in (path, export.path):
+        service.delete_checkpoint(each)
+        with refused("NOT_FOUND", each):
+            service.delete_checkpoint(each)
+    assert service.list_checkpoints(critic.session_id) == []
+    with refused("NOT_FOUND", path):
+        service.create_training_client_from_state(path)
+
+
+def test_names_cannot_leave_the_state_folder(servers, service, tmp_path):
+    critic = new_critic(servers.one, 0)
+    for name in ("../x", "a/b", "..", "", "x\n", "é"):
+        with refused("INVALID_ARGUMENT", "the name"):
+            critic.save_state(name).result()
+    for path in ("/etc", "samebits://../weights/x", "samebits://a/weights/../../.."):
+        with refused("INVALID_ARGUMENT", "no checkpoint path"):
+            service.delete_checkpoint(path)
+    folder = checkpoint_folder(servers.one, critic.save_state("real").result().path)
+    folder.with_name("link").symlink_to(tmp_path)
+    with refused("INVALID_ARGUMENT", "link"):
+        critic.save_state("link").result()
+    assert not list(tmp_path.iterdir())
+
+
+def flip(file):
+    data = bytearray(file.read_bytes())
+    data[-9] ^= 1
+    file.write_bytes(data)
+
+
+def edit(folder, **fields):
+    manifest = folder / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | fields))
+
+
+@pytest.mark.parametrize(
+    ("damage", "code", "phrase"),
+    [
+        (lambda folder: flip(*folder.glob("*.safetensors")), "DATA_LOSS", "tensors fail their checksum"),
+        (lambda folder: next(folder.glob("*.safetensors")).unlink(), "DATA_LOSS", "tensors are missing"),
+        (lambda folder: edit(folder, step=7), "DATA_LOSS", "manifest fails its checksum"),
+        (lambda folder: (folder / "manifest.json").write_text('{"version": 1'), "DATA_LOSS", "cannot be read"),
+        (lambda folder: (folder / "manifest.json").write_text("[]"), "DATA_LOSS", "cannot be read"),
+        (lambda folder: edit(folder, version=2), "FAILED_PRECONDITION", "format version 2"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_and_the_session_is_kept(servers, service, damage, code, phrase):
+    critic = new_critic(servers.one, 1)
+    path = critic.save_state("victim").result().path
+    step(critic)
+    before = values_of(critic)
+    damage(checkpoint_folder(servers.one, path))
+    with refused(code, path, phrase):
+        critic.load_state(path).result()
+    assert np.array_equal(values_of(critic), before)
+    assert [c.path for c in service.list_checkpoints(critic.session_id)] == [path]
+    service.delete_checkpoint(path)
+
+
+def test_another_base_model_refuses_the_checkpoint_and_the_sampler(stack, servers, model):
+    import tiny
+
+    from samebits.synthetic import write_checkpoint
+
+    other = stack.start(
+        "trainer", write_checkpoint(stack.folder / "other", tiny.QWEN3, seed=5), "--sampler", servers.sampler.url
+    )
+    path = new_critic(servers.one, 0).save_state("foreign").result().path
+    wait_for(other)
+    carry(servers.one, other, path)
+    client = ServiceClient(other.address)
+    with refused("FAILED_PRECONDITION", "another base model", str(model)):
+        client.create_training_client_from_state(path)
+    with refused("FAILED_PRECONDITION", "program mismatch", "weights_digest"):
+        client.create_sampling_client().sample(ModelInput.from_ints([4] * 2290)).result()
+    with refused("NOT_FOUND", "no tokenizer"):
+        client.get_tokenizer()
+    other.child.stop()
