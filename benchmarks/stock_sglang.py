@@ -49,7 +49,10 @@ if BARE and torch.cuda.is_available():
 if __name__ == "__main__":
     _, _, _, _, model, _, port, _, *flags = sys.argv
     if BARE:
-        flags += ["--attention-backend", "triton" if torch.cuda.is_available() else "torch_native"]
+        flags += [
+            "--attention-backend",
+            "triton" if torch.cuda.is_available() and "cpu" not in flags else "torch_native",
+        ]
         print("stock SGLang lacks its compiled kernels")
     server.main(
         ["--model-path", model, "--port", port, "--skip-tokenizer-init", "--disable-prefill-cuda-graph", *flags]

@@ -36,6 +36,5 @@ for step in range(steps):
     output = policy.forward_backward(data, "drgrpo", {"beta": 0.02})
     policy.optim_step(AdamParams(learning_rate=1e-3)).result()
     metrics = output.result().metrics
-    print(
-        f"step {step} reward {np.mean(rewards):.2f} kl {metrics['kl:mean']:.4f} differing {metrics['differing_tokens:sum']:.0f}"
-    )
+    kl, differing = metrics["kl:mean"], metrics["differing_tokens:sum"]
+    print(f"step {step} reward {np.mean(rewards):.2f} kl {kl:.4f} differing {differing:.0f}")

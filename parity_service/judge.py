@@ -1,6 +1,7 @@
 """From recorded and replayed logprobs to a verdict."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,20 @@ def _steps(values: NDArray[np.float32]) -> NDArray[np.int64]:
     """Each float32's place among all of them, with -0 one step below +0."""
     bits = values.view(np.int32).astype(np.int64)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def _rounding(recorded: NDArray[np.float32], replayed: NDArray[np.float32]) -> str:
+    """How the replayed logprobs turn into the recorded ones, if a usual way of saving numbers does that."""
+    values, bits = replayed.tolist(), replayed.view(np.uint32)
+    ways = {f"{n} decimals": f".{n}f" for n in range(10)} | {f"{n} digits": f".{n}g" for n in range(1, 9)}
+    for name, spec in ways.items():
+        if all(np.float32(format(value, spec)) == kept for value, kept in zip(values, recorded, strict=True)):
+            return name
+    halves: dict[str, Any] = {
+        "float16": replayed.astype(np.float16),
+        "bfloat16": ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32),
+    }
+    return next((name for name, rounded in halves.items() if np.array_equal(rounded, recorded)), "")
 
 
 def compare(rollout: Rollout, replayed: Sequence[float], drawn: Sequence[int] | None, greedy: bool) -> Verdict:
@@ -32,6 +47,12 @@ def compare(rollout: Rollout, replayed: Sequence[float], drawn: Sequence[int] | 
             0, i, rollout.tokens[i], float(theirs[i]), float(ours[i]), None if drawn is None else drawn[i]
         )
         outcome = Outcome.NUMERICAL_MISMATCH if ulps.any() else Outcome.DRAW_MISMATCH
+        # One value that is a few steps off can pass for a rounded one by chance.
+        if not redrawn.any() and (len(wrong) > 2 or ulps.max() > 64) and (way := _rounding(theirs, ours)):
+            outcome, reason = (
+                Outcome.ROUNDED_LOGPROBS,
+                f"the logprobs were rounded to {way} when they were saved; save all their digits",
+            )
     elif greedy:
         outcome, reason = Outcome.NO_EVIDENCE, "a greedy token's logprob is always 0; the choice of tokens was right"
     return Verdict(

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from parity_service.judge import compare
-from samebits import head
+from samebits import head, ops
 from samebits.adapters import Adapter
 from samebits.batch import TOKEN_BUDGETS, Batch, pack
+from samebits.digests import Digests, row_digests
 from samebits.errors import UnsupportedError
 from samebits.kernels import select
 from samebits.kernels.interface import Factors, Kernels
@@ -36,9 +37,14 @@ class Replayer:
         own = self.program.kernels
         return own if accumulator in ("", own.accumulator) else select(own.device, accumulator)
 
-    def _plan(self, rollout: Rollout, adapter: str, accumulator: str) -> tuple[Fingerprint, Verdict | None]:
+    def _plan(
+        self, rollout: Rollout, adapter: str, accumulator: str, head_only: bool
+    ) -> tuple[Fingerprint, Verdict | None]:
         """The program to replay with, and the verdict if that is not the one that sampled."""
         ours, theirs, lacking = self.program.fingerprint, rollout.fingerprint, ""
+        ours = replace(ours, weights_digest="") if head_only else ours
+        if theirs and head_only:
+            theirs = replace(theirs, weights_digest="")
         try:
             ours = replace(
                 ours, accumulator=self._kernels(accumulator or (theirs.accumulator if theirs else "")).accumulator
@@ -64,13 +70,21 @@ class Replayer:
             )
         return ours, None
 
-    def replay(self, rollouts: Sequence[Rollout], adapter: str | None = None, accumulator: str = "") -> list[Replayed]:
+    def replay(
+        self, rollouts: Sequence[Rollout], adapter: str | None = None, accumulator: str = "", head_only: bool = False
+    ) -> list[Replayed]:
         """With the given adapter and accumulator, or else with each rollout's own."""
+        head_only = head_only or self.program.checkpoint.head_only
         for index, rollout in enumerate(rollouts):
             with checks.naming(f"rollout {index}"):
                 checks.rollout(rollout, self.program.model.vocabulary, self.program.model.context_length)
+                if head_only:
+                    checks.hidden_states(rollout, self.program.model.hidden_size)
         digests = [(rollout.adapter_digest or "") if adapter is None else adapter for rollout in rollouts]
-        plans = [self._plan(rollout, digest, accumulator) for rollout, digest in zip(rollouts, digests, strict=True)]
+        plans = [
+            self._plan(rollout, digest, accumulator, head_only)
+            for rollout, digest in zip(rollouts, digests, strict=True)
+        ]
         alike: dict[tuple[str, str], list[int]] = defaultdict(list)
         for index, rollout in enumerate(rollouts):
             if rollout.tokens:
@@ -80,7 +94,9 @@ class Replayer:
             lengths = [len(rollouts[i].prompt_ids) + len(rollouts[i].tokens) - 1 for i in members]
             for group in pack(lengths, self._token_budget):
                 indices = [members[i] for i in group]
-                scored |= zip(indices, self._score([rollouts[i] for i in indices], digest, name), strict=True)
+                scored |= zip(
+                    indices, self._score([rollouts[i] for i in indices], digest, name, head_only), strict=True
+                )
         results = []
         for index, (rollout, (fingerprint, verdict)) in enumerate(zip(rollouts, plans, strict=True)):
             logprobs, drawn = scored.get(index, ([], []))
@@ -88,12 +104,12 @@ class Replayer:
             verdict = verdict or compare(
                 rollout, logprobs, drawn if greedy or rollout.sampling.seed is not None else None, greedy
             )
-            results.append(Replayed(logprobs, verdict, fingerprint, digests[index]))
+            results.append(Replayed(logprobs, verdict, fingerprint, digests[index], head_only))
         return results
 
     @torch.no_grad()
     def _score(
-        self, rollouts: Sequence[Rollout], adapter: str, accumulator: str
+        self, rollouts: Sequence[Rollout], adapter: str, accumulator: str, head_only: bool
     ) -> list[tuple[list[float], list[int]]]:
         """Each rollout's logprobs, and the tokens that its seed draws."""
         kernels, lora, layer = self._kernels(accumulator), self._lora(adapter), self.program.model.lm_head
@@ -113,6 +129,33 @@ class Replayer:
                 batch.sequences.positions[rows] + 1,
             ),
         )
-        scores = head.score(kernels, self.program.model(batch)[rows], layer.weight, lora.get(layer.name), query)
+        if head_only:
+            hidden = torch.tensor(np.concatenate([r.hidden_states for r in rollouts])).to(
+                kernels.device, torch.bfloat16
+            )
+        else:
+            hidden = self.program.model(batch)[rows]
+        scores = head.score(kernels, hidden, layer.weight, lora.get(layer.name), query)
         pairs = zip(scores.logprobs.cpu().split(counts), scores.drawn.cpu().split(counts), strict=True)
         return [(logprobs.tolist(), drawn.tolist()) for logprobs, drawn in pairs]
+
+    @torch.no_grad()
+    def inspect(self, rollout: Rollout) -> tuple[Digests, list[int]]:
+        """Every operation's digest at each position, and the size of each output token's kept set."""
+        kernels = self._kernels(rollout.fingerprint.accumulator if rollout.fingerprint else "")
+        lora, layer, tokens = (
+            self._lora(rollout.adapter_digest or ""),
+            self.program.model.lm_head,
+            [*rollout.prompt_ids, *rollout.tokens[:-1]],
+        )
+        batch = Batch.packed(kernels, tokens, [len(tokens)], lora)
+        batch.tap = digests = Digests()
+        rows = batch.sequences.positions[len(rollout.prompt_ids) - 1 :]
+        hidden, of_logits, sizes = self.program.model(batch)[rows], [], []
+        for chunk in head.chunks(len(rows), len(layer.weight), kernels.device):
+            logits = ops.project(kernels, lora, layer.name, hidden[chunk], layer.weight, None, torch.float32)
+            sampling = head.repeated([checks.sampling(rollout.sampling)], [len(logits)], kernels.device)
+            of_logits.append(row_digests(logits))
+            sizes += kernels.logprobs(logits, kernels.distribution(logits, sampling), None).isfinite().sum(1).tolist()
+        digests.add_logits(rows, torch.cat(of_logits))
+        return digests, sizes

@@ -2,6 +2,8 @@
 
 from samebits_client import Verdict
 
+HEAD_ONLY_GAPS = ("the embedding and every layer before the LM head", "the base weights' digest")
+
 
 def describe(verdict: Verdict, place: str = "") -> str:
     """`place` says where the first differing rollout is."""

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from parity_service import json_stream
+import numpy as np
+
+from parity_service import exchanges, json_stream
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.sampling import NO_TOP_K, refuse_unmodelled
 from samebits.serving import checks
@@ -92,19 +94,24 @@ def parse(fields: Any, with_logprobs: bool) -> Rollout:
         numbers = [_number(f"logprobs[{i}]", v) for i, v in enumerate(_typed(fields, "logprobs", list, required=True))]
         logprobs = [-math.inf if number <= JSON_MINUS_INFINITY else number for number in numbers]
     fingerprint = _fingerprint(_typed(fields, "fingerprint", dict))
-    return Rollout(prompt, tokens, logprobs, _sampling(fields), fingerprint, _typed(fields, "adapter_digest", str))
+    try:
+        states = None if fields.get("hidden_states") is None else np.array(fields["hidden_states"], np.float32, ndmin=2)
+    except (ValueError, TypeError, OverflowError):
+        raise InvalidInputError("hidden_states must be rows of numbers, all equally long") from None
+    adapter = _typed(fields, "adapter_digest", str)
+    return Rollout(prompt, tokens, logprobs, _sampling(fields), fingerprint, adapter, hidden_states=states)
 
 
 def read(path: str, with_logprobs: bool, vocabulary: int, context: int) -> Iterator[list[Record]]:
     """A file's checked rollouts, a chunk at a time."""
     chunk: list[Record] = []
     tokens = 0
-    for index, (place, fields) in enumerate(json_stream.values(path)):
+    for index, (place, fields) in enumerate(exchanges.unpack(json_stream.values(path))):
         with checks.naming(f"{place} (rollout {index})"):
             rollout = parse(fields, with_logprobs)
             checks.rollout(rollout, vocabulary, context)
         chunk.append(Record(place, fields, rollout))
-        tokens += len(rollout.prompt_ids) + len(rollout.tokens)
+        tokens += len(rollout.prompt_ids) + len(rollout.tokens) * (1 if rollout.hidden_states is None else 16)
         if tokens >= _CHUNK_TOKENS:
             yield chunk
             chunk, tokens = [], 0

@@ -35,6 +35,12 @@ class Batch:
 
     def __init__(self, kernels: Kernels, tokens: Tensor, sequences: Sequences, lora: Lora, cache: Cache | None = None):
         self.kernels, self.tokens, self.sequences, self.lora, self.cache = kernels, tokens, sequences, lora, cache
+        self.tap: Callable[[str, Tensor], None] | None = None  # for diagnosis: it is shown each operation's output
+
+    def shown(self, operation: str, output: Tensor) -> Tensor:
+        if self.tap:
+            self.tap(operation, output)
+        return output
 
     @staticmethod
     def packed(kernels: Kernels, tokens: Tensor | Sequence[int], lengths: Sequence[int], lora: Lora) -> "Batch":

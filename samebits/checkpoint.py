@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from samebits.errors import InvalidInputError, UnsupportedError
-from samebits.hub import model_folder, read_json
+from samebits.hub import INDEX_FILE, model_folder, read_json
 from samebits.kernels import rules
 from samebits.layers import LanguageModel, Stored
 from samebits.models import FAMILIES
@@ -45,15 +45,15 @@ def tensor_shapes(model: nn.Module) -> dict[str, list[int]]:
 
 
 class Checkpoint:
-    """A model folder. `name` is a hub name or a path."""
+    """A model folder. `name` is a hub name or a path. With `head_only`, only the LM head's file is fetched and read."""
 
-    def __init__(self, name: str) -> None:
-        self.folder = model_folder(name)
+    def __init__(self, name: str, head_only: bool = False) -> None:
+        self.folder, self.head_only = model_folder(name, ()) if head_only else model_folder(name), head_only
         self.config = read_config(self.folder)
         self.family: str = self.config.model_type
         self._files: dict[str, Path] = {}
         self._shapes: dict[str, list[int]] = {}
-        for path in self._weight_files():
+        for path in self._weight_files(name):
             try:
                 with safe_open(path, "pt") as file:
                     for tensor in file.keys():  # noqa: SIM118  (a safetensors file is no mapping)
@@ -64,17 +64,26 @@ class Checkpoint:
             except (SafetensorError, OSError) as error:
                 raise InvalidInputError(f"cannot read {path}: {error}") from error
 
-    def _weight_files(self) -> list[Path]:
-        index = self.folder / "model.safetensors.index.json"
-        if (self.folder / "model.safetensors").exists():
-            return [self.folder / "model.safetensors"]
-        if not index.exists():
-            raise UnsupportedError(f"{self.folder} has no model.safetensors or {index.name}; only safetensors are read")
-        return [self.folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    def _weight_files(self, name: str) -> list[Path]:
+        single, index = "model.safetensors", self.folder / INDEX_FILE
+        places = (
+            read_json(index).get("weight_map", {}) if index.exists() and not (self.folder / single).exists() else {}
+        )
+        if self.head_only:
+            head = FAMILIES[self.family](self.config, torch.device("cpu")).lm_head.sources["weight"]
+            places = {tensor: file for tensor, file in places.items() if tensor in head}
+            model_folder(name, list(places.values()) or [single])
+        if not places and not (self.folder / single).exists():
+            raise UnsupportedError(f"{self.folder} has no {single} or {INDEX_FILE}; only safetensors are read")
+        return [self.folder / file for file in sorted(set(places.values())) or [single]]
 
     def tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
         with safe_open(self._files[name], "pt") as file:
             return file.get_slice(name)[rows]
+
+    def part(self, model: LanguageModel) -> nn.Module:
+        """What is read of the model."""
+        return model.lm_head if self.head_only else model
 
     def head_weight(self, model: LanguageModel) -> Tensor:
         (name,) = model.lm_head.sources["weight"]
@@ -83,12 +92,12 @@ class Checkpoint:
     def build(self, device: torch.device) -> LanguageModel:
         """The model, without weights, after checking that the files hold just what it needs."""
         model = FAMILIES[self.family](self.config, device)
-        wanted = tensor_shapes(model)
+        wanted = tensor_shapes(self.part(model))
         for name, shape in wanted.items():
             if self._shapes.get(name) != shape:
                 found = f"has shape {self._shapes[name]}" if name in self._shapes else "is missing"
                 raise InvalidInputError(f"{self.folder}: {name} {found}, but config.json implies {shape}")
-        for name in sorted(self._shapes.keys() - wanted.keys()):
+        for name in () if self.head_only else sorted(self._shapes.keys() - wanted.keys()):
             if name == "lm_head.weight":
                 if not torch.equal(self.tensor(name), self.head_weight(model)):
                     raise InvalidInputError(

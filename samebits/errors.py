@@ -25,6 +25,10 @@ class PreconditionError(SamebitsError):
     """The request is fine, but the system is not in a state to serve it."""
 
 
+class KeyRefusedError(PreconditionError):
+    """A sampler wants a key that it was not given."""
+
+
 class DamagedError(SamebitsError):
     """Stored bytes fail their checksum or cannot be parsed."""
 

@@ -1,24 +1,26 @@
 """Model folders, local or from the Hugging Face hub."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from samebits.errors import InvalidInputError, NotFoundError
 
+INDEX_FILE = "model.safetensors.index.json"
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
 )
 
 
-def model_folder(name: str) -> Path:
-    """The folder of that name, or else the hub's model, downloaded if need be."""
+def model_folder(name: str, weights: Sequence[str] = ("model*.safetensors",)) -> Path:
+    """The folder of that name, or else the hub's model, downloaded if need be with these weight files."""
     if Path(name).is_dir():
         return Path(name).resolve()
     from huggingface_hub import snapshot_download
 
-    patterns = ["config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES]
+    patterns = ["config.json", "generation_config.json", INDEX_FILE, *weights, *TOKENIZER_FILES]
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub's client raises many kinds

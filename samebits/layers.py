@@ -49,7 +49,8 @@ class Linear(Stored):
 
     def __init__(self, inputs: int, sites: Mapping[str, int], bias: bool = False, stored_as: str | None = None) -> None:
         super().__init__()
-        self.name = next(iter(sites))
+        self.name, *others = sites
+        self._label = "+".join([self.name, *(site.rpartition(".")[2] for site in others)])
         self.weight = self._declare("weight", {f"{stored_as or site}.weight": n for site, n in sites.items()}, inputs)
         self.bias = self._declare("bias", {f"{site}.bias": n for site, n in sites.items()}) if bias else None
         self.sites: list[Site] = []
@@ -58,7 +59,7 @@ class Linear(Stored):
             self.sites.append(Site(site, self.name, inputs, outputs, offset, sum(sites.values())))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return ops.linear(batch, self.name, x, self.weight, self.bias)
+        return batch.shown(self._label, ops.linear(batch, self.name, x, self.weight, self.bias))
 
 
 class AddNorm(Table):
@@ -66,20 +67,22 @@ class AddNorm(Table):
 
     def __init__(self, name: str, size: int, eps: float) -> None:
         super().__init__(name, size)
-        self.eps = eps
+        self.name, self.eps = name, eps
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        return ops.add_norm(batch.kernels, residual, branch, self.weight, self.eps)
+        total, normed = ops.add_norm(batch.kernels, residual, branch, self.weight, self.eps)
+        return total, batch.shown(self.name, normed)
 
 
 class GatedMlp(nn.Module):
     def __init__(self, name: str, hidden: int, inner: int, bias: bool) -> None:
         super().__init__()
+        self._label = f"{name}.swiglu"
         self.gate_up = Linear(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias)
         self.down = Linear(inner, {f"{name}.down_proj": hidden}, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(ops.swiglu(batch.kernels, self.gate_up(x, batch)), batch)
+        return self.down(batch.shown(self._label, ops.swiglu(batch.kernels, self.gate_up(x, batch))), batch)
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Attention(nn.Module):
 
     def __init__(self, name: str, index: int, hidden: int, shape: AttentionShape, eps: float, rope: Tensor) -> None:
         super().__init__()
-        self.index, self.shape, self.eps, self.rope = index, shape, eps, rope
+        self.name, self.index, self.shape, self.eps, self.rope = name, index, shape, eps, rope
         wide, narrow = shape.query_heads * shape.size, shape.kv_heads * shape.size
         sites = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
         self.qkv = Linear(hidden, sites, shape.qkv_bias)
@@ -108,7 +111,7 @@ class Attention(nn.Module):
         s = self.shape
         query_norm, key_norm = [norm.get_parameter("weight") for norm in self.norms] or (None, None)
         heads = Heads(s.query_heads, s.kv_heads, s.size, self.rope, query_norm, key_norm, self.eps)
-        return self.out(ops.attention(batch, self.index, self.qkv(x, batch), heads), batch)
+        return self.out(ops.attention(batch, self.name, self.index, self.qkv(x, batch), heads), batch)
 
 
 class LanguageModel(nn.Module):

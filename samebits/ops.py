@@ -163,10 +163,15 @@ class _Attention(Function):
         return kernels.rotate_backward(grads, qkv, heads, sequences.positions), None, None, None
 
 
-def attention(batch: Batch, layer: int, qkv: Tensor, heads: Heads) -> Tensor:
+def attention(batch: Batch, name: str, layer: int, qkv: Tensor, heads: Heads) -> Tensor:
     kernels, sequences = batch.kernels, batch.sequences
-    if batch.cache is None:
+    if qkv.requires_grad:
         return _Attention.apply(qkv, kernels, heads, sequences).flatten(1)
-    keys, values = batch.cache.layer(layer)
-    queries = kernels.rotate(qkv, heads, sequences.positions, keys, values, batch.cache.slots)
-    return kernels.attend(queries, keys, values, sequences)[0].flatten(1)
+    if batch.cache is None:
+        queries, keys, values = _split_heads(kernels, qkv, heads, sequences)
+    else:
+        keys, values = batch.cache.layer(layer)
+        queries = kernels.rotate(qkv, heads, sequences.positions, keys, values, batch.cache.slots)
+    if batch.tap:
+        batch.tap(f"{name}.rope", torch.cat([queries, keys[batch.cache.slots] if batch.cache else keys], 1))
+    return batch.shown(f"{name}.attention", kernels.attend(queries, keys, values, sequences)[0].flatten(1))

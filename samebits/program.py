@@ -11,23 +11,24 @@ from samebits_client import Fingerprint
 class Program:
     """`model` has no weights until `load`, so that a caller can shard it first."""
 
-    def __init__(self, name: str, kernels: Kernels) -> None:
+    def __init__(self, name: str, kernels: Kernels, head_only: bool = False) -> None:
         self.name, self.kernels = name, kernels
-        self.checkpoint = Checkpoint(name)
+        self.checkpoint = Checkpoint(name, head_only)
         self.model = self.checkpoint.build(kernels.device)
         self.sites = self.model.sites
 
     def load(self, rank: int = 0) -> "Program":
-        self.checkpoint.load(self.model, self.kernels.device, rank)
+        self.checkpoint.load(self.checkpoint.part(self.model), self.kernels.device, rank)
         return self
 
     @cached_property
     def tensor_digests(self) -> dict[str, str]:
-        return self.checkpoint.digests(self.model)
+        return self.checkpoint.digests(self.checkpoint.part(self.model))
 
     @cached_property
     def weights_digest(self) -> str:
-        return json_digest([self.model.identity, self.tensor_digests])
+        """Empty if only the head was read."""
+        return "" if self.checkpoint.head_only else json_digest([self.model.identity, self.tensor_digests])
 
     @property
     def fingerprint(self) -> Fingerprint:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from samebits.adapters import Adapter
 from samebits.checkpoint import read_config, tensor_shapes
-from samebits.layers import LanguageModel
+from samebits.layers import LanguageModel, Site
 from samebits.models import FAMILIES
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 
@@ -72,17 +72,22 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any], seed: int = 0, sha
     return folder
 
 
-def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0, targets: Collection[str] = ("",)) -> Path:
-    """A PEFT folder that is not zero, on the sites whose names contain one of `targets`."""
+def hashed_adapter(sites: Mapping[str, Site], rank: int, seed: int, targets: Collection[str]) -> Adapter:
+    """An adapter that is not zero, on the sites whose names contain one of `targets`."""
     factors = {
         name: (
             hashed(f"{seed} {name} A", (rank, site.inputs), 1 / math.sqrt(site.inputs)),
             hashed(f"{seed} {name} B", (site.outputs, rank), 0.1 / math.sqrt(rank)),
         )
-        for name, site in _model(model).sites.items()
+        for name, site in sites.items()
         if any(target in name for target in targets)
     }
-    adapter = Adapter(rank, 1.5 * rank, factors)
+    return Adapter(rank, 1.5 * rank, factors)
+
+
+def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0, targets: Collection[str] = ("",)) -> Path:
+    """`hashed_adapter` as a PEFT folder."""
+    adapter = hashed_adapter(_model(model).sites, rank, seed, targets)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CONFIG_FILE).write_text(adapter.config(model.name))
     (folder / WEIGHTS_FILE).write_bytes(adapter.to_bytes(model.name))

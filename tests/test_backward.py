@@ -66,7 +66,7 @@ def test_attention(kernels, query_heads, kv_heads, size, normed):
         return torch.cat(parts, 1).transpose(0, 1).flatten(1)
 
     qkv = normal(rng, kernels, sum(lengths), (query_heads + 2 * kv_heads) * size)
-    check(lambda x: ops.attention(batch, 0, x, heads), reference, [qkv], kernels)
+    check(lambda x: ops.attention(batch, "", 0, x, heads), reference, [qkv], kernels)
 
 
 def test_head_in_several_chunks(native_kernels, monkeypatch):

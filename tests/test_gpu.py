@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scenario
 import torch
-from support import assert_same_bits
+from support import assert_same_bits, samebits
 
 from samebits.kernels import select
 from samebits.stack import Stack, wait_for
@@ -29,17 +29,25 @@ def test_a_rows_bits_do_not_depend_on_who_multiplies(inputs, outputs):
 
 
 @pytest.mark.full
-def test_parity_at_the_geometry_of_qwen3_8b():
+def test_parity_at_the_geometry_of_qwen3_8b(monkeypatch):
     with Stack() as stack:
+        monkeypatch.setenv("SAMEBITS_SAMPLER_ADMIN_KEY", "test")
         model = write_checkpoint(stack.folder / "model", QWEN3_8B)
         flags = ["--chunked-prefill-size", 512, "--max-total-tokens", 32768, "--mem-fraction-static", 0.95]
+        flags += ["--admin-api-key", "test"]
         sampler = stack.start("sampler", model, "--", *flags, "--cuda-graph-bs-decode", 1, 4, 16, 32)
-        trainer, parity = stack.start("trainer", model, "--sampler", sampler.url), stack.start("parity", model)
+        trainer, parity = (
+            stack.start("trainer", model, "--sampler", sampler.url),
+            stack.start("parity", model, "--sampler", sampler.url),
+        )
         folders = [
             write_adapter(stack.folder / "all", model, 32),
             write_adapter(stack.folder / "some", model, 5, 1, ["attn"]),
         ]
         wait_for(sampler, trainer, parity)
+        gate = samebits("gate", "--sampler", sampler.url, "--parity", parity.address, "--strict")
+        print(gate.stdout)
+        assert gate.returncode == 0, gate.stderr
         compared = scenario.run(
             ServiceClient(trainer.address), ParityClient(parity.address), folders, 512, learning_rate=1e-4
         )

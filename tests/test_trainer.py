@@ -25,6 +25,7 @@ from samebits_client import AdamParams, Datum, ModelInput, SampledSpan, Sampling
 from samebits_client.v1 import trainer_pb2 as pb
 from samebits_client.v1.trainer_pb2_grpc import TrainerServiceStub
 
+ROUNDING = 0.01 if torch.cuda.is_available() else 1e-3  # a GPU's backward products round by their shape
 A, B = supervised(1, 40), supervised(2, 7, weights=np.linspace(-1, 2, 7))
 
 
@@ -76,11 +77,11 @@ def test_gradients_accumulate_as_sums_and_are_divided_once(trainer, start):
     """Field case 16."""
     session, idle = start(trainer), supervised(3, 30, weights=np.zeros(30))
     together = gradient_of(trainer, session, [A, B])
-    assert_close(gradient_of(trainer, session, [A], [B], [idle]), together, 1e-3)
+    assert_close(gradient_of(trainer, session, [A], [B], [idle]), together, ROUNDING)
     counted = 40 + 6
     assert_close(gradient_of(trainer, start(trainer, loss_reduction="sum"), [A, B]), together * counted, 1e-6)
     apart = gradient_of(trainer, session, [A]) * 40 + gradient_of(trainer, session, [B]) * 6
-    assert_close(apart, together * counted, 1e-3)
+    assert_close(apart, together * counted, ROUNDING)
 
 
 def test_only_an_ignored_target_or_a_zero_weight_masks_a_token(service):
@@ -318,7 +319,7 @@ def test_a_large_batch_is_split_and_stays_one_call(trainer, start, monkeypatch):
     parts = session.forward_backward(data, "cross_entropy").result()
     assert_same_logprobs(np.concatenate(logprobs_of(parts)), np.concatenate(logprobs_of(whole)))
     assert parts.metrics == pytest.approx(whole.metrics, rel=1e-12)
-    assert_close(gradient_of(trainer, session), expected, 1e-3)
+    assert_close(gradient_of(trainer, session), expected, ROUNDING)
     with refused("FAILED_PRECONDITION", "no such batch"):
         stub_of(trainer).ForwardBackward(raw_request(session, [A], first_datum=3))
 
@@ -326,7 +327,7 @@ def test_a_large_batch_is_split_and_stays_one_call(trainer, start, monkeypatch):
 def test_both_servers_have_health_and_reflection(servers):
     expected = {
         servers.one: ["ModelService", "SamplingService", "TrainerService"],
-        servers.parity: ["ModelService", "ParityService"],
+        servers.parity: ["GateService", "ModelService", "ParityService"],
     }
     for server, names in expected.items():
         channel = grpc.insecure_channel(server.address)

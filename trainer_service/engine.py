@@ -30,7 +30,7 @@ class _Session:
 
 
 def _teacher_head(name: str, model: str, program: Program) -> Tensor:
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, head_only=True)
     teacher = checkpoint.build(torch.device("cpu"))
     if teacher.vocabulary != program.model.vocabulary:
         raise InvalidInputError(

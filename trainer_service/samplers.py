@@ -7,7 +7,7 @@ from dataclasses import replace
 from samebits.errors import PreconditionError, UnavailableError
 from samebits.kernels.rules import HASH_STEP
 from samebits.serving.adapter_store import AdapterStore
-from samebits.serving.sampler_client import Generated, SamplerClient
+from samebits.serving.sampler_client import Generated, Request, SamplerClient
 from samebits_client import Fingerprint, SamplingParams
 
 
@@ -24,9 +24,10 @@ class Samplers:
     async def publish(self, digest: str, data: bytes) -> None:
         """Returns once the adapter serves on every sampler that is up. The others get it when they are next used."""
         results = await asyncio.gather(*(client.upload(digest, data) for client in self._load), return_exceptions=True)
-        for result in results:
-            if result is not None and (all(results) or not isinstance(result, UnavailableError)):
-                raise result
+        failures = [result for result in results if isinstance(result, BaseException)]
+        for failure in failures:
+            if len(failures) == len(results) or not isinstance(failure, UnavailableError):
+                raise failure
 
     async def sample(
         self, adapter: str, prompt: Sequence[int], count: int, params: SamplingParams, prompt_logprobs: bool
@@ -35,14 +36,16 @@ class Samplers:
             raise PreconditionError("this trainer has no sampler; start it with --sampler URL")
         if adapter:
             self._store.use(adapter)
-        each = [replace(params, seed=_seed_of(i, params.seed)) for i in range(count)]
-        scored = [prompt_logprobs and i == 0 for i in range(count)]
+        requests = [
+            Request(prompt, replace(params, seed=_seed_of(i, params.seed)), adapter, prompt_logprobs and i == 0)
+            for i in range(count)
+        ]
         candidates = sorted(self._load, key=self._load.__getitem__)
         while True:
             client = candidates.pop(0)
             self._load[client] += count
             try:
-                results = await client.generate([prompt] * count, each, adapter, self._store.read, scored)
+                results = await client.generate(requests, self._store.read)
                 break
             except UnavailableError:
                 if not candidates:
@@ -52,10 +55,10 @@ class Samplers:
         for rollout in (result.rollout for result in results):
             if rollout.fingerprint and (differences := rollout.fingerprint.differences(self._fingerprint)):
                 raise PreconditionError(
-                    f"program mismatch between the sampler at {client.url} and this trainer: its {differences}"
+                    f"program mismatch between the sampler at {client.public_url} and this trainer: its {differences}"
                 )
             if rollout.adapter_digest != adapter:
                 raise PreconditionError(
-                    f"version mismatch: the sampler at {client.url} used the adapter '{rollout.adapter_digest}'"
+                    f"version mismatch: the sampler at {client.public_url} used the adapter '{rollout.adapter_digest}'"
                 )
         return results

@@ -63,7 +63,7 @@ class SamplingService:
         return pb.SampleResponse(
             rollouts=[result.rollout.to_proto() for result in results],
             prompt_logprobs=results[0].prompt_logprobs,
-            cached_tokens=sum(result.cached_tokens for result in results),
+            cached_tokens=sum(result.meta["cached_tokens"] for result in results),
         )
 
     async def ComputeLogprobs(self, request: pb.ComputeLogprobsRequest, context: object) -> pb.ComputeLogprobsResponse:

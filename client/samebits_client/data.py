@@ -166,4 +166,6 @@ def hidden_states_to_proto(array: NDArray[Any]) -> types_pb2.HiddenStates:
 
 
 def hidden_states_from_proto(message: types_pb2.HiddenStates) -> NDArray[np.float32]:
+    if not message.width or len(message.bfloat16) % (2 * message.width):
+        raise ValueError(f"hidden_states has {len(message.bfloat16)} bytes, which are no whole rows of {message.width}")
     return (np.frombuffer(message.bfloat16, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(-1, message.width)

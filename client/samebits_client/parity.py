@@ -1,11 +1,15 @@
 """The parity service's client."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from samebits_client.connection import APIFuture, Connection, awaited, split
+import grpc
+
+from samebits_client.connection import APIFuture, Connection, ServiceError, awaited, split
 from samebits_client.rollouts import Fingerprint, Rollout
-from samebits_client.v1 import parity_pb2, parity_pb2_grpc
+from samebits_client.v1 import gate_pb2, gate_pb2_grpc, parity_pb2, parity_pb2_grpc
 from samebits_client.verdict import Verdict
 
 
@@ -17,6 +21,16 @@ class Replayed:
     verdict: Verdict
     fingerprint: Fingerprint
     adapter_digest: str
+    head_only: bool
+
+    def to_proto(self) -> parity_pb2.Replayed:
+        messages: dict[str, Any] = {"verdict": self.verdict.to_proto(), "fingerprint": self.fingerprint.to_proto()}
+        return parity_pb2.Replayed(**vars(self) | messages)
+
+    @staticmethod
+    def from_proto(m: parity_pb2.Replayed) -> "Replayed":
+        verdict, fingerprint = Verdict.from_proto(m.verdict), Fingerprint.from_proto(m.fingerprint)
+        return Replayed(list(m.logprobs), verdict, fingerprint, m.adapter_digest, m.head_only)
 
 
 @dataclass(frozen=True)
@@ -30,29 +44,29 @@ class ReplayResult:
 
 class ParityClient(Connection):
     def replay(
-        self, rollouts: Iterable[Rollout], adapter_digest: str | None = None, accumulator: str = ""
+        self,
+        rollouts: Iterable[Rollout],
+        adapter_digest: str | None = None,
+        accumulator: str = "",
+        head_only: bool = False,
     ) -> APIFuture[ReplayResult]:
         """Replay each rollout with its own adapter, which must be uploaded, or all of them with the one named."""
         stub, runs = parity_pb2_grpc.ParityServiceStub(self.channel), list(split(r.to_proto() for r in rollouts))
 
         def job() -> ReplayResult:
-            requests = (
-                parity_pb2.ReplayRequest(rollouts=run, adapter_digest=adapter_digest, accumulator=accumulator)
-                for run in runs
+            ask = partial(
+                parity_pb2.ReplayRequest, adapter_digest=adapter_digest, accumulator=accumulator, head_only=head_only
             )
-            return ReplayResult(
-                [
-                    Replayed(
-                        list(r.logprobs),
-                        Verdict.from_proto(r.verdict),
-                        Fingerprint.from_proto(r.fingerprint),
-                        r.adapter_digest,
-                    )
-                    for request in requests
-                    for r in self.call(stub.Replay, request).rollouts
-                ]
-            )
+            replies = [self.call(stub.Replay, ask(rollouts=run)) for run in runs]
+            return ReplayResult([Replayed.from_proto(r) for reply in replies for r in reply.rollouts])
 
         return self.submit(job)
+
+    def gate(self, request: gate_pb2.GateRequest) -> Iterator[gate_pb2.GateResponse]:
+        """Progress, then the report, then its files. proto/samebits/v1/gate.proto describes both messages."""
+        try:
+            yield from gate_pb2_grpc.GateServiceStub(self.channel).Gate(request)
+        except grpc.RpcError as error:
+            raise ServiceError(error.code(), error.details() or "") from None
 
     replay_async = awaited(replay)

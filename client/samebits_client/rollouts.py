@@ -14,6 +14,8 @@ from samebits_client.data import (
     ModelInput,
     SampledSpan,
     as_array,
+    hidden_states_from_proto,
+    hidden_states_to_proto,
     kept_sets_from_proto,
     kept_sets_to_proto,
 )
@@ -88,6 +90,7 @@ class Rollout:
     adapter_digest: str | None = None  # empty for the base model, None if not known
     stop_reason: str | None = None  # "length" or "stop"
     kept_sets: KeptSets | None = None
+    hidden_states: Any = field(default=None, compare=False, repr=False)  # a row for each token, for head-only replay
 
     def to_datum(self, advantage: float | Sequence[float] | None = None, **fields: Any) -> Datum:
         """A datum that scores just the sampled tokens. See `episode_to_datum` for the fields."""
@@ -107,6 +110,7 @@ class Rollout:
             "adapter_digest": self.adapter_digest,
             "stop_reason": self.stop_reason,
             "kept_sets": self.kept_sets,
+            "hidden_states": None if self.hidden_states is None else as_array(self.hidden_states).tolist(),
         }
         return {name: value for name, value in line.items() if value is not None}
 
@@ -121,6 +125,7 @@ class Rollout:
             adapter_digest=self.adapter_digest,
             stop_reason=_STOP_REASONS[self.stop_reason],
             kept_sets=kept_sets_to_proto(self.kept_sets),
+            hidden_states=None if self.hidden_states is None else hidden_states_to_proto(as_array(self.hidden_states)),
         )
 
     @staticmethod
@@ -134,6 +139,7 @@ class Rollout:
             m.adapter_digest if m.HasField("adapter_digest") else None,
             next((name for name, number in _STOP_REASONS.items() if number == m.stop_reason), None),
             kept_sets_from_proto(m.kept_sets) if m.HasField("kept_sets") else None,
+            hidden_states_from_proto(m.hidden_states) if m.HasField("hidden_states") else None,
         )
 
 

@@ -77,7 +77,10 @@ class Dense(LanguageModel):
         self.lm_head = Linear(config.hidden_size, {"lm_head": config.vocab_size}, stored_as=embedding if tied else None)
 
     def forward(self, batch: Batch) -> Tensor:
-        residual, branch = (self.embed_tokens or self.lm_head).weight[batch.tokens], None
+        residual, branch = (
+            batch.shown("model.embed_tokens", (self.embed_tokens or self.lm_head).weight[batch.tokens]),
+            None,
+        )
         for layer in self.layers:
             residual, branch = layer(residual, branch, batch)
         return self.norm(residual, branch, batch)[1]

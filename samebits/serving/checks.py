@@ -46,6 +46,12 @@ def sampling(params: SamplingParams) -> Sampling:
     return Sampling.normalised(params.temperature, params.top_k, params.top_p, params.min_p)
 
 
+def hidden_states(r: Rollout, width: int) -> None:
+    if r.tokens and (r.hidden_states is None or np.shape(r.hidden_states) != (len(r.tokens), width)):
+        found = "is missing" if r.hidden_states is None else f"has shape {list(np.shape(r.hidden_states))}"
+        raise InvalidInputError(f"hidden_states {found}; head-only replay needs {len(r.tokens)} rows of {width}")
+
+
 def rollout(r: Rollout, vocabulary: int, context: int) -> None:
     length("prompt_ids", len(r.prompt_ids), 1, context)
     length("prompt_ids with output_ids", len(r.prompt_ids) + len(r.tokens), 1, context + 1)

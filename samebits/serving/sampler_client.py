@@ -2,22 +2,38 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
+import numpy as np
 
-from samebits.errors import InvalidInputError, PreconditionError, UnavailableError
+from samebits.errors import InvalidInputError, KeyRefusedError, PreconditionError, UnavailableError
 from samebits.serving.sampler_protocol import ADAPTER_ROUTE, KEPT_SETS, STAMP, UNKNOWN_ADAPTER
 from samebits_client import Fingerprint, Rollout, SamplingParams
 
 
 @dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    params: SamplingParams
+    adapter: str = ""  # its name on the sampler, which is its digest unless it was loaded by hand
+    score_prompt: bool = False
+    salt: str | None = None  # only requests with the same one share the prefix cache
+    notes: Sequence[str] = ()  # `TRACE`, `DIGESTS`
+    hidden_states: bool = False
+
+
+@dataclass(frozen=True)
 class Generated:
     rollout: Rollout
-    prompt_logprobs: Sequence[float]  # of each token after the first, if they were asked for
-    cached_tokens: int
+    meta: Mapping[str, Any]  # SGLang's `meta_info`
+
+    @property
+    def prompt_logprobs(self) -> list[float]:
+        """Of each token after the first, if they were asked for."""
+        return [entry[0] for entry in self.meta.get("input_token_logprobs", [])[1:]]
 
 
 def _complaint(response: httpx.Response) -> str:
@@ -28,8 +44,8 @@ def _complaint(response: httpx.Response) -> str:
         return response.text[:300] or response.reason_phrase
 
 
-def request_parameters(params: SamplingParams) -> dict[str, Any]:
-    """SGLang's `sampling_params`."""
+def _parameters(request: Request) -> dict[str, Any]:
+    params = request.params
     stops = [params.stop] if isinstance(params.stop, str) else params.stop or ()
     return {
         "max_new_tokens": params.max_tokens,
@@ -41,109 +57,137 @@ def request_parameters(params: SamplingParams) -> dict[str, Any]:
         "stop": [stop for stop in stops if isinstance(stop, str)],
         "stop_token_ids": [stop for stop in stops if not isinstance(stop, str)],
         "ignore_eos": params.ignore_eos,
-        "custom_params": {KEPT_SETS: True} if params.record_kept_sets else None,
+        "custom_params": dict.fromkeys([*request.notes, *[KEPT_SETS] * params.record_kept_sets], True) or None,
     }
 
 
-def parse_answer(prompt: Sequence[int], answer: dict[str, Any]) -> Generated:
+def scoring_states(returned: Sequence[Any], count: int) -> Any:
+    """From SGLang's `hidden_states`, a block of rows for the prompt and then a row a step: those that scored tokens."""
+    blocks = sum(1 for entry in returned if entry and isinstance(entry[0], list))
+    return np.array([*(returned[blocks - 1][-1:] if blocks else ()), *returned[blocks:]][:count], np.float32)
+
+
+def parse_answer(prompt: Sequence[int], answer: dict[str, Any], stamped: bool = True) -> Generated:
     """From one answer of `/generate`. All but the prompt is what the sampler says that it did."""
     meta = answer["meta_info"]
     finish = meta.get("finish_reason") or {}
     if finish.get("type") == "abort":
         kind = InvalidInputError if finish.get("status_code") == 400 else UnavailableError
         raise kind(f"the sampler aborted the request: {finish.get('message')}")
-    if not meta.get(STAMP):
-        raise PreconditionError(
-            "the sampler's answer has no program fingerprint, so it does not run the samebits plugin"
-        )
-    stamp, drawn = json.loads(meta[STAMP][0]), meta["output_token_logprobs"]
-    used, tokens = stamp["sampling_params"], [entry[1] for entry in drawn]
+    logprobs, tokens = ([entry[column] for entry in meta["output_token_logprobs"]] for column in (0, 1))
     if len(tokens) != meta["completion_tokens"]:
         raise PreconditionError(f"the sampler gave {len(tokens)} logprobs for {meta['completion_tokens']} tokens")
     rollout = Rollout(
         list(prompt),
         tokens,
-        [entry[0] for entry in drawn],
-        SamplingParams(seed=used.pop("sampling_seed"), **used),
-        Fingerprint(**stamp["fingerprint"]),
-        stamp["adapter_digest"],
-        "length" if finish.get("type") == "length" else "stop",
-        meta.get(KEPT_SETS),
+        logprobs,
+        stop_reason="length" if finish.get("type") == "length" else "stop",
+        kept_sets=meta.get(KEPT_SETS),
+        hidden_states=scoring_states(meta["hidden_states"], len(tokens)) if meta.get("hidden_states") else None,
     )
-    return Generated(rollout, [entry[0] for entry in meta.get("input_token_logprobs", [])[1:]], meta["cached_tokens"])
+    if not stamped:
+        return Generated(rollout, meta)
+    if not meta.get(STAMP):
+        raise PreconditionError("the sampler's answer has no fingerprint, so it does not run the samebits plugin")
+    stamp = json.loads(meta[STAMP][0])
+    used = stamp["sampling_params"]
+    sampling, fingerprint = SamplingParams(seed=used.pop("sampling_seed"), **used), Fingerprint(**stamp["fingerprint"])
+    return Generated(
+        replace(rollout, sampling=sampling, fingerprint=fingerprint, adapter_digest=stamp["adapter_digest"]), meta
+    )
 
 
 class SamplerClient:
     """`key` is SGLang's API key, and `admin_key` its admin key."""
 
     def __init__(self, url: str, key: str | None = None, admin_key: str | None = None) -> None:
-        self.url = url.rstrip("/") if "://" in url else f"http://{url}"
-        try:
-            if httpx.URL(self.url).scheme not in ("http", "https"):
-                raise httpx.InvalidURL("it must start with http:// or https://")
-        except httpx.InvalidURL as error:
-            raise InvalidInputError(f"the sampler's URL '{url}' is not valid: {error}") from error
-        self._key, self._admin_key = key, admin_key or key
+        self.url, self.key, self.admin_key = self.normal_url(url), key, admin_key
+        self.public_url = str(httpx.URL(self.url).copy_with(username=None, password=None))  # for messages and reports
         # SGLang closes idle connections after 5 seconds; a request sent just then would be lost.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=2)
         self._http = httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10), limits=limits, trust_env=False)
         self._uploading = asyncio.Lock()
         self._uploads = 0
 
+    @staticmethod
+    def normal_url(url: str) -> str:
+        normal = (url if "://" in url else f"http://{url}").rstrip("/")
+        try:
+            if httpx.URL(normal).scheme not in ("http", "https"):
+                raise httpx.InvalidURL("it must start with http:// or https://")
+        except httpx.InvalidURL as error:
+            raise InvalidInputError(f"the sampler's URL '{url}' is not valid: {error}") from error
+        return normal
+
     async def request(self, method: str, path: str, admin: bool = False, **content: Any) -> httpx.Response:
-        key = self._admin_key if admin else self._key
+        key = (self.admin_key if admin else None) or self.key
         try:
             response = await self._http.request(
                 method, self.url + path, headers={"Authorization": f"Bearer {key}"} if key else {}, **content
             )
         except httpx.HTTPError as error:
-            raise UnavailableError(f"the sampler at {self.url} cannot be reached: {error!r}") from error
+            raise UnavailableError(f"the sampler at {self.public_url} cannot be reached: {error!r}") from error
         if response.status_code in (401, 403):
-            raise PreconditionError(f"the sampler at {self.url} wants its {'admin' if admin else 'API'} key for {path}")
+            raise KeyRefusedError(
+                f"the sampler at {self.public_url} wants its {'admin' if admin else 'API'} key for {path}"
+            )
         if response.status_code >= 500:
-            raise UnavailableError(f"the sampler at {self.url} failed: {_complaint(response)}")
+            raise UnavailableError(f"the sampler at {self.public_url} failed: {_complaint(response)}")
         return response
 
-    def _accepted(self, response: httpx.Response) -> httpx.Response:
+    def _decoded(self, response: httpx.Response) -> Any:
         if response.status_code in (404, 405):
             raise PreconditionError(
-                f"{self.url} is no SGLang server with the samebits plugin: see `samebits sampler serve`"
+                f"{self.public_url} is no SGLang server with the samebits plugin: see `samebits sampler serve`"
             )
         if response.is_error:
             raise InvalidInputError(f"the sampler refused: {_complaint(response)}")
-        return response
+        try:
+            return response.json()
+        except ValueError as error:
+            raise PreconditionError(f"{self.public_url} is no SGLang server: its answer is not JSON") from error
 
-    async def upload(self, digest: str, data: bytes) -> None:
-        """Returns once the adapter serves. `data` is from `Adapter.to_bytes`."""
-        self._accepted(await self.request("PUT", ADAPTER_ROUTE.format(digest=digest), admin=True, content=data))
+    async def json(self, method: str, path: str, admin: bool = False, **content: Any) -> Any:
+        return self._decoded(await self.request(method, path, admin, **content))
+
+    async def upload(self, digest: str, data: bytes) -> bool:
+        """Returns once the adapter serves, with whether it did before. `data` is from `Adapter.to_bytes`."""
+        answer = await self.json("PUT", ADAPTER_ROUTE.format(digest=digest), admin=True, content=data)
         self._uploads += 1
+        return answer["was_loaded"]
+
+    async def unload(self, digest: str) -> None:
+        await self.json("DELETE", ADAPTER_ROUTE.format(digest=digest), admin=True)
 
     async def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        params: Sequence[SamplingParams],
-        adapter: str = "",
-        read_adapter: Callable[[str], bytes] | None = None,
-        prompt_logprobs: Sequence[bool] | None = None,
+        self, requests: Sequence[Request], read_adapter: Callable[[str], bytes] | None = None, stamped: bool = True
     ) -> list[Generated]:
-        """Sample a batch. If the sampler lacks the adapter, `read_adapter` supplies it."""
-        body = {
-            "input_ids": [list(prompt) for prompt in prompts],
-            "sampling_params": [request_parameters(p) for p in params],
+        """Sample a batch. `read_adapter` supplies adapters that the sampler lacks. A stock server is not `stamped`."""
+        body: dict[str, Any] = {
+            "input_ids": [list(r.prompt) for r in requests],
+            "sampling_params": [_parameters(r) for r in requests],
             "return_logprob": True,
-            "logprob_start_len": [0 if wanted else -1 for wanted in prompt_logprobs or [False] * len(prompts)],
-            "lora_path": adapter or None,
+            "logprob_start_len": [0 if r.score_prompt else -1 for r in requests],
         }
-        for _ in range(8):  # other uploads can evict the adapter again before the request arrives
+        optional = {"lora_path": "adapter", "cache_salt": "salt"}
+        for name, field in optional.items():
+            if any(values := [getattr(r, field) or None for r in requests]):
+                body[name] = values
+        if any(r.hidden_states for r in requests):
+            body["return_hidden_states"] = True
+        for _ in range(8):  # other uploads can evict an adapter again before the request arrives
             uploads = self._uploads
             response = await self.request("POST", "/generate", json=body)
             if not (response.is_error and read_adapter and UNKNOWN_ADAPTER in response.text):
                 break
             async with self._uploading:
-                if uploads == self._uploads or not await self._has(adapter):
-                    await self.upload(adapter, await asyncio.to_thread(read_adapter, adapter))
-        answers = self._accepted(response).json()
-        return [parse_answer(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+                for adapter in {r.adapter for r in requests if r.adapter}:
+                    if uploads == self._uploads or not await self._has(adapter):
+                        await self.upload(adapter, await asyncio.to_thread(read_adapter, adapter))
+        return [parse_answer(r.prompt, a, stamped) for r, a in zip(requests, self._decoded(response), strict=True)]
 
     async def _has(self, digest: str) -> bool:
         return (await self.request("HEAD", ADAPTER_ROUTE.format(digest=digest), admin=True)).is_success
+
+    async def close(self) -> None:
+        await self._http.aclose()

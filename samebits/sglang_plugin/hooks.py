@@ -15,8 +15,8 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from samebits.errors import UnsupportedError
 from samebits.sampling import NO_TOP_K, refuse_unmodelled
-from samebits.serving.sampler_protocol import KEPT_SETS, STAMP
-from samebits.sglang_plugin import NAME
+from samebits.serving.sampler_protocol import DIGESTS, STAMP
+from samebits.sglang_plugin import NAME, notes
 from samebits.sglang_plugin.adapters import AdapterSlots
 from samebits.sglang_plugin.model import ExactModel, Pools
 from samebits.sglang_plugin.refusals import check_request
@@ -34,13 +34,19 @@ def _admit(original: Callable[..., Any], manager: Any, request: Any, *args: Any,
     parameters = tokenized.sampling_params
     refuse_unmodelled(lambda name: getattr(parameters, name, None))  # now with the server's preferred ones
     parameters.logit_bias = None  # an empty one would still switch on SGLang's editing stage
+    (parameters.custom_params or {}).pop(notes.KEY, None)
     if parameters.sampling_seed is None:
         parameters.sampling_seed = secrets.randbits(53)  # any JSON reader keeps 53 bits
     return tokenized
 
 
-def _pass_custom_params(_: None, info: Any, reqs: list[Any], *args: Any, **kwargs: Any) -> None:
-    info.custom_params = [req.sampling_params.custom_params for req in reqs]
+def _pass_notes(_: None, info: Any, reqs: list[Any], *args: Any, **kwargs: Any) -> None:
+    info.custom_params = notes.begin_pass(reqs)
+
+
+def _run_eagerly(original: Callable[..., bool], runner: Any, forward_batch: Any) -> bool:
+    """A CUDA graph cannot show its operations' outputs."""
+    return not notes.asking(forward_batch.sampling_info, DIGESTS) and original(runner, forward_batch)
 
 
 def _check_class(found: tuple[type, str], *args: Any, **kwargs: Any) -> None:
@@ -69,8 +75,8 @@ def _stamp(_: None, processor: Any, row: int, req: Any, output: Any, *args: Any,
             "sampling_params": {**used, "min_p": p.min_p, "sampling_seed": p.sampling_seed},
         }
         req.customized_info = {**(req.customized_info or {}), STAMP: [json.dumps(stamp)]}
-    if (kept := getattr(output, KEPT_SETS, {}).get(row)) is not None:
-        req.customized_info.setdefault(KEPT_SETS, []).append(kept)
+    for key, value in notes.take(getattr(output, notes.ANSWERS, {}).get(row, {})).items():
+        req.customized_info.setdefault(key, []).append(value)
 
 
 def _describe(result: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
@@ -83,6 +89,10 @@ def _describe(result: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
 HOOKS: dict[str, tuple[Any, Any]] = {
     # `--device cpu` resets `--sampling-backend`, so registering a backend by name is not enough.
     "layers.sampler.create_sampler": (HookType.REPLACE, lambda backend=None: ExactSampler()),
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.can_run_graph": (
+        HookType.AROUND,
+        _run_eagerly,
+    ),
     "model_loader.utils.get_model_architecture": (HookType.AFTER, _check_class),
     "lora.lora_manager.LoRAManager": (HookType.REPLACE, AdapterSlots),
     "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": (HookType.AROUND, _admit),
@@ -91,7 +101,7 @@ HOOKS: dict[str, tuple[Any, Any]] = {
         HookType.AFTER,
         _stamp,
     ),
-    "sampling.sampling_batch_info.SamplingBatchInfo.set_launch_state": (HookType.AFTER, _pass_custom_params),
+    "sampling.sampling_batch_info.SamplingBatchInfo.set_launch_state": (HookType.AFTER, _pass_notes),
 }
 
 

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from samebits import head, ops
 from samebits.batch import Batch, Cache, Lora, Routing
+from samebits.digests import Digests, row_digests
 from samebits.errors import UnsupportedError
 from samebits.kernels import select
 from samebits.kernels.interface import Sequences
 from samebits.program import Program
+from samebits.serving.sampler_protocol import DIGESTS
+from samebits.sglang_plugin import notes
 from samebits.sglang_plugin.adapters import AdapterSlots
 from samebits.sglang_plugin.refusals import check_flags
 
@@ -76,10 +79,16 @@ class ExactModel(nn.Module):
             slots = by_request.slots.repeat_interleave(fb.extend_seq_lens, output_size=len(input_ids))
             by_row = Routing(by_request.router, slots)
         cache = Cache(pools.layer, fb.out_cache_loc.long())
-        hidden = self.model(Batch(self.program.kernels, input_ids, sequences, by_row, cache))
+        batch = Batch(self.program.kernels, input_ids, sequences, by_row, cache)
+        batch.tap = digests = Digests() if notes.asking(fb.sampling_info, DIGESTS) else None
+        hidden = self.model(batch)
 
         last = hidden if starts is None else hidden[starts[1:] - 1]
         output = LogitsProcessorOutput(next_token_logits=self._logits(last, by_request))
+        if digests:
+            ends = torch.tensor(list(accumulate(lengths or [1] * len(hidden))), device=hidden.device)
+            digests.add_logits(ends - 1, row_digests(output.next_token_logits))
+            notes.keep_digests(fb.sampling_info, digests, positions.tolist(), ends.tolist())
         if fb.capture_hidden_mode is not None and fb.capture_hidden_mode.need_capture():
             output.hidden_states = hidden if fb.capture_hidden_mode.is_full() else last
         if lengths and extend_reads_input_logprobs(fb):

@@ -12,6 +12,7 @@ from samebits import head
 from samebits.kernels import select
 from samebits.kernels.interface import RowSampling
 from samebits.serving.sampler_protocol import KEPT_SETS, MAX_KEPT_SET
+from samebits.sglang_plugin import notes
 
 
 class ExactSampler(Sampler):
@@ -41,10 +42,12 @@ class ExactSampler(Sampler):
         tokens = kernels.draw(logits, distribution, seeds, positions.long() + 1)
 
         alternatives = return_logprob and (any(top_logprobs_nums) or any(ids is not None for ids in token_ids_logprobs))
-        recording = [row for row, extra in enumerate(info.custom_params or ()) if extra and extra.get(KEPT_SETS)]
+        recording, answers = notes.asking(info, KEPT_SETS), notes.answers(info)
+        setattr(output, notes.ANSWERS, answers)
         if alternatives or recording or info.sampling_mask_batch_indices is not None:
             every = kernels.logprobs(logits, distribution, None)
-            setattr(output, KEPT_SETS, {row: _kept_set(every[row]) for row in recording})
+            for row in recording:
+                answers[row][KEPT_SETS] = _kept_set(every[row])
             if info.sampling_mask_batch_indices is not None:
                 output.sampling_mask_output = self._masks(every, tokens, info)
             if return_logprob:

@@ -11,7 +11,10 @@ from samebits.sglang_plugin import NAME, SWITCH, stand_ins
 
 MISSING = stand_ins.install()
 
-_CPU_FLAGS = "--device cpu --max-total-tokens 16384 --disable-overlap-schedule --disable-decode-cuda-graph"
+_CPU_FLAGS = (
+    "--device cpu --max-total-tokens 16384 --chunked-prefill-size 256"
+    " --disable-overlap-schedule --disable-decode-cuda-graph"
+)
 _PLUGIN_FLAGS = (
     f"--attention-backend {NAME} --dtype bfloat16 --disable-prefill-cuda-graph --sampling-defaults openai"
     " --enable-lora --lora-target-modules all --max-lora-rank 256 --max-host-loras 16"

@@ -34,13 +34,15 @@ class _OutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     """Every logprob has the same bits, and every checked draw gives the same token."""
     OUTCOME_CANNOT_REPLAY: _Outcome.ValueType  # 3
     """The rollout needs an arithmetic version or an accumulator that this server lacks."""
-    OUTCOME_DRAW_MISMATCH: _Outcome.ValueType  # 4
+    OUTCOME_ROUNDED_LOGPROBS: _Outcome.ValueType  # 4
+    """The recorded logprobs are the replayed ones, rounded. Their bits are lost, so this is not a pass."""
+    OUTCOME_DRAW_MISMATCH: _Outcome.ValueType  # 5
     """The logprobs are equal, but the seed draws another token."""
-    OUTCOME_NUMERICAL_MISMATCH: _Outcome.ValueType  # 5
+    OUTCOME_NUMERICAL_MISMATCH: _Outcome.ValueType  # 6
     """A logprob's bits differ."""
-    OUTCOME_VERSION_MISMATCH: _Outcome.ValueType  # 6
+    OUTCOME_VERSION_MISMATCH: _Outcome.ValueType  # 7
     """The rollout was sampled with another adapter. Its tokens are not compared."""
-    OUTCOME_PROGRAM_MISMATCH: _Outcome.ValueType  # 7
+    OUTCOME_PROGRAM_MISMATCH: _Outcome.ValueType  # 8
     """The rollout was sampled by another program, such as one with other weights. Its tokens are not compared."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
@@ -54,13 +56,15 @@ OUTCOME_PARITY: Outcome.ValueType  # 2
 """Every logprob has the same bits, and every checked draw gives the same token."""
 OUTCOME_CANNOT_REPLAY: Outcome.ValueType  # 3
 """The rollout needs an arithmetic version or an accumulator that this server lacks."""
-OUTCOME_DRAW_MISMATCH: Outcome.ValueType  # 4
+OUTCOME_ROUNDED_LOGPROBS: Outcome.ValueType  # 4
+"""The recorded logprobs are the replayed ones, rounded. Their bits are lost, so this is not a pass."""
+OUTCOME_DRAW_MISMATCH: Outcome.ValueType  # 5
 """The logprobs are equal, but the seed draws another token."""
-OUTCOME_NUMERICAL_MISMATCH: Outcome.ValueType  # 5
+OUTCOME_NUMERICAL_MISMATCH: Outcome.ValueType  # 6
 """A logprob's bits differ."""
-OUTCOME_VERSION_MISMATCH: Outcome.ValueType  # 6
+OUTCOME_VERSION_MISMATCH: Outcome.ValueType  # 7
 """The rollout was sampled with another adapter. Its tokens are not compared."""
-OUTCOME_PROGRAM_MISMATCH: Outcome.ValueType  # 7
+OUTCOME_PROGRAM_MISMATCH: Outcome.ValueType  # 8
 """The rollout was sampled by another program, such as one with other weights. Its tokens are not compared."""
 global___Outcome = Outcome
 
@@ -73,10 +77,13 @@ class ReplayRequest(google.protobuf.message.Message):
     ROLLOUTS_FIELD_NUMBER: builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: builtins.int
     ACCUMULATOR_FIELD_NUMBER: builtins.int
+    HEAD_ONLY_FIELD_NUMBER: builtins.int
     adapter_digest: builtins.str
     """The uploaded adapter to replay all of them with; empty for the base model. If absent, each rollout's own."""
     accumulator: builtins.str
     """The accumulator to replay all of them with. If empty, each rollout's own, or else the server's."""
+    head_only: builtins.bool
+    """Run only the head, on each rollout's `hidden_states`. A server started with --head-only always does."""
     @property
     def rollouts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[samebits_client.v1.types_pb2.Rollout]:
         """The rollouts. One without logprobs is scored, and compares no token."""
@@ -87,9 +94,10 @@ class ReplayRequest(google.protobuf.message.Message):
         rollouts: collections.abc.Iterable[samebits_client.v1.types_pb2.Rollout] | None = ...,
         adapter_digest: builtins.str | None = ...,
         accumulator: builtins.str = ...,
+        head_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "adapter_digest", b"adapter_digest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "accumulator", b"accumulator", "adapter_digest", b"adapter_digest", "rollouts", b"rollouts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "accumulator", b"accumulator", "adapter_digest", b"adapter_digest", "head_only", b"head_only", "rollouts", b"rollouts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_digest", b"_adapter_digest"]) -> typing.Literal["adapter_digest"] | None: ...
 
 global___ReplayRequest = ReplayRequest
@@ -131,8 +139,11 @@ class Replayed(google.protobuf.message.Message):
     VERDICT_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: builtins.int
+    HEAD_ONLY_FIELD_NUMBER: builtins.int
     adapter_digest: builtins.str
     """The adapter that replayed it."""
+    head_only: builtins.bool
+    """Whether only the head ran. The layers before it, and the base weights' digest, are then not checked."""
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The recomputed logprob of each output token; -inf outside the kept set."""
@@ -152,9 +163,10 @@ class Replayed(google.protobuf.message.Message):
         verdict: global___Verdict | None = ...,
         fingerprint: samebits_client.v1.types_pb2.Fingerprint | None = ...,
         adapter_digest: builtins.str = ...,
+        head_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "head_only", b"head_only", "logprobs", b"logprobs", "verdict", b"verdict"]) -> None: ...
 
 global___Replayed = Replayed
 

@@ -149,6 +149,7 @@ class Rollout(google.protobuf.message.Message):
     ADAPTER_DIGEST_FIELD_NUMBER: builtins.int
     STOP_REASON_FIELD_NUMBER: builtins.int
     KEPT_SETS_FIELD_NUMBER: builtins.int
+    HIDDEN_STATES_FIELD_NUMBER: builtins.int
     seed: builtins.int
     """The seed that was really used. If it is set, replay checks the drawn tokens too."""
     adapter_digest: builtins.str
@@ -179,6 +180,10 @@ class Rollout(google.protobuf.message.Message):
     def kept_sets(self) -> global___KeptSets:
         """One set for each sampled token, if they were asked for."""
 
+    @property
+    def hidden_states(self) -> global___HiddenStates:
+        """For head-only replay: the sampler's final hidden state that scored each sampled token."""
+
     def __init__(
         self,
         *,
@@ -191,9 +196,10 @@ class Rollout(google.protobuf.message.Message):
         adapter_digest: builtins.str | None = ...,
         stop_reason: global___StopReason.ValueType = ...,
         kept_sets: global___KeptSets | None = ...,
+        hidden_states: global___HiddenStates | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "kept_sets", b"kept_sets", "sampling", b"sampling", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "kept_sets", b"kept_sets", "logprobs", b"logprobs", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "sampling", b"sampling", "seed", b"seed", "stop_reason", b"stop_reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "sampling", b"sampling", "seed", b"seed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "logprobs", b"logprobs", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "sampling", b"sampling", "seed", b"seed", "stop_reason", b"stop_reason"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_digest", b"_adapter_digest"]) -> typing.Literal["adapter_digest"] | None: ...
     @typing.overload

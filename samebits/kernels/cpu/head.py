@@ -53,15 +53,16 @@ def _total(masses: Array) -> Any:
 
 
 @helper
-def _find_cut(logits: Array, temperature: F, top: F, top_k: Any, top_p: F) -> Any:
+def _find_cut(logits: Array, temperature: F, top: F, top_k: int, top_p: F) -> Any:
     """Select, digit by digit, the order of the last token with fewer than top-k tokens and top-p mass before it."""
     masses = _masses(logits, temperature, top, NO_CUT, F(0))
     total, share = _total(masses), np.int64(top_p * F(2.0**rules.TOP_P_BITS))
     high, low = divmod(total, 1 << rules.TOP_P_BITS)
     mass_left, count_left = high * share + (low * share >> rules.TOP_P_BITS), top_k - 1
-    keys, tokens = np.empty(len(logits), np.int64), np.arange(len(logits))
-    for i in range(len(logits)):
-        keys[i] = _key(_tempered(logits[i], temperature)) + 2**31
+    keys = np.empty(len(logits), np.int64)
+    tokens: Array = np.arange(len(logits))
+    for token in tokens:
+        keys[token] = _key(_tempered(logits[token], temperature)) + 2**31
     for shift in (2 * _DIGIT, _DIGIT, 0):
         counts, sums = np.zeros(1 << _DIGIT, np.int64), np.zeros(1 << _DIGIT, np.int64)
         for i in tokens:

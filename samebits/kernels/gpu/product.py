@@ -35,7 +35,8 @@ class Tile(NamedTuple):
 
 @cache
 def _shared_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 1 << 30
+    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return getattr(properties, "shared_memory_per_block_optin", 1 << 30)
 
 
 # Swept on an H200: by rows, then for narrow, middling and wide outputs.

@@ -1,0 +1,149 @@
+"""From one failed case to the smallest condition that shows it, its cause, and the first operation that differs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from parity_service.gate.bench import Bench, Case
+from parity_service.gate.target import Trial
+from samebits.serving import checks
+from samebits.serving.sampler_protocol import DIGESTS
+from samebits_client import Outcome, Rollout
+from samebits_client.v1 import gate_pb2 as pb
+
+_SHORT_PROMPT = 12
+_DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0}
+_RETRACTION, _COMPANY, _WARM = "a retraction", "other requests in the batch", "an earlier request with the same start"
+
+
+def _with(case: Case, **changes: Any) -> Trial:
+    requests = list(case.trial.requests)
+    requests[case.index] = replace(case.request, **changes)
+    return replace(case.trial, requests=requests, rescore=False)
+
+
+def _conditions(case: Case) -> dict[str, Trial]:
+    """Each thing that sets the case apart from a plain request, and the trial without it."""
+    trial, request, found = case.trial, case.request, {}
+    if trial.retract:
+        found[_RETRACTION] = replace(trial, retract=False)
+    if len(trial.requests) > 1:
+        found[_RETRACTION if case.answer.meta.get("num_retractions") else _COMPANY] = replace(trial, requests=[request])
+    if trial.before:
+        found[_WARM] = replace(trial, before=())
+    if request.adapter:
+        found["an adapter"] = _with(case, adapter="")
+    for name, default in _DEFAULTS.items():
+        if (value := getattr(request.params, name)) != default:
+            found[f"{name} {value}"] = _with(case, params=replace(request.params, **{name: default}))
+    if request.score_prompt:
+        found["prompt logprobs"] = _with(case, score_prompt=False)
+    if len(request.prompt) > _SHORT_PROMPT:
+        found[f"a prompt of {len(request.prompt)} tokens"] = _with(case, prompt=request.prompt[:_SHORT_PROMPT])
+    return found
+
+
+async def _fails(bench: Bench, trial: Trial, index: int) -> Case | None:
+    cases = await bench.run(replace(trial, rescore=False), min(index, len(trial.requests) - 1))
+    return next((case for case in cases if case.failed), None)
+
+
+async def _smallest(bench: Bench, case: Case) -> Case:
+    """Drop each condition in turn, and leave it out for good if the fault still shows."""
+    needed: set[str] = set()
+    while untried := [(name, trial) for name, trial in _conditions(case).items() if name not in needed]:
+        if smaller := await _fails(bench, untried[0][1], case.index):
+            case = smaller
+        else:
+            needed.add(untried[0][0])
+    return case
+
+
+def _suspects(case: Case, others: Mapping[str, str]) -> Iterator[tuple["pb.Cause.ValueType", str, Rollout, str]]:
+    """What the sampler may have done instead: the cause, its words, and the rollout and adapter to replay."""
+    rollout, sampling = replace(case.rollout, adapter_digest=None), case.rollout.sampling
+    for digest, words in others.items():
+        yield pb.CAUSE_WRONG_ADAPTER, f"its logprobs are those of {words}", rollout, digest
+    changes: dict[str, dict[str, Any]] = {
+        f"{name} left out": {name: default} for name, default in _DEFAULTS.items() if getattr(sampling, name) != default
+    }
+    if sampling.temperature not in (0, 1):
+        changes["the temperature applied twice"] = {"temperature": sampling.temperature**2}
+    for words, change in changes.items():
+        other = replace(rollout, sampling=replace(sampling, **change))
+        yield pb.CAUSE_WRONG_SAMPLING_METADATA, f"its logprobs are those with {words}", other, case.request.adapter
+
+
+def _admitted(case: Case) -> tuple["pb.Cause.ValueType", str] | None:
+    """A fault that the sampler's own answer gives away."""
+    verdict, asked, used = case.replayed.verdict, case.request.params, case.answer.rollout.sampling
+    if verdict.outcome is Outcome.PROGRAM_MISMATCH:
+        return pb.CAUSE_WRONG_WEIGHTS, f"the sampler serves other weights: {verdict.reason}"
+    if verdict.outcome is Outcome.VERSION_MISMATCH:
+        return pb.CAUSE_WRONG_ADAPTER, f"the request was {verdict.reason}"
+    ours, theirs = ({**asdict(checks.sampling(p)), "seed": p.seed} for p in (asked, used))
+    for name in (name for name in ours if ours[name] != theirs[name]):
+        return (
+            pb.CAUSE_WRONG_SAMPLING_METADATA,
+            f"the sampler used {name} {theirs[name]}, and was asked for {ours[name]}",
+        )
+    return None
+
+
+async def _first_operation(bench: Bench, case: Case, found: pb.Diagnosis) -> tuple["pb.Cause.ValueType", str]:
+    """Run the case once more with digests, and compare them with replay's, position by position."""
+    recording = replace(case.request.params, record_kept_sets=True)
+    again = await _fails(bench, _with(case, notes=[DIGESTS], params=recording), case.index)
+    if again is None:
+        return pb.CAUSE_ARITHMETIC, "it does not show with digests on, so it lies in CUDA graphs or depends on timing"
+    passes, drawn = [each for step in again.answer.meta[DIGESTS] for each in step], again.answer.rollout
+    ours, kept_sizes = await bench.compute(bench.replayer.inspect, replace(drawn, sampling=recording))
+    table = ours.table().tolist()
+    for position, row in sorted(pair for each in passes for pair in zip(each["positions"], each["rows"], strict=True)):
+        expected = dict(zip(ours.operations, table[position], strict=True)) if position < len(table) else {}
+        for operation, digest in zip(passes[0]["operations"], row, strict=True):
+            if digest and expected.get(operation) not in (None, 0, digest):
+                found.operation, found.operation_position = operation, position
+                return pb.CAUSE_ARITHMETIC, f"{operation} is the first operation to differ, at position {position}"
+    for kept, size in zip(drawn.kept_sets or (), kept_sizes, strict=False):
+        if kept and len(kept) != size:
+            return (
+                pb.CAUSE_HEAD,
+                f"the logits are equal, but the sampler keeps {len(kept)} tokens where replay keeps {size}",
+            )
+    return pb.CAUSE_HEAD, "every operation is equal, so the fault is in turning logits into logprobs"
+
+
+async def _explain(
+    bench: Bench, case: Case, others: Mapping[str, str], found: pb.Diagnosis
+) -> tuple["pb.Cause.ValueType", str]:
+    verdict = case.replayed.verdict
+    if verdict.outcome is Outcome.DRAW_MISMATCH:
+        return pb.CAUSE_BIASED_DRAW, "the logprobs are equal, but the token is not the one that the seed draws"
+    for cause, words, rollout, adapter in _suspects(case, others):
+        # Near is enough to name a cause: the mismatch itself was found by bits.
+        if (await bench.replay([rollout], adapter))[0].verdict.max_nats < min(1e-3, verdict.max_nats / 100):
+            return cause, words
+    if bench.head_only:
+        return pb.CAUSE_HEAD, "the same hidden states give other logprobs, so the LM head or the sampling differs"
+    cause, words = await _first_operation(bench, case, found)
+    by_condition = {_RETRACTION: pb.CAUSE_RETRACTION, _WARM: pb.CAUSE_STALE_CACHE, _COMPANY: pb.CAUSE_BATCH_DEPENDENCE}
+    return next((by_condition[name] for name in by_condition if name in found.conditions), cause), words
+
+
+async def diagnose(
+    bench: Bench, probe: str, case: Case, other_adapters: Callable[[str], Mapping[str, str]]
+) -> tuple[pb.Diagnosis, Case]:
+    """Also returns the smallest failed case. `other_adapters` names what an adapter may be mixed up with."""
+    found = pb.Diagnosis(probe=probe)
+    if not (explanation := _admitted(case)):
+        case = await _smallest(bench, case)
+        found.conditions.extend(_conditions(case))
+        others = await bench.compute(partial(other_adapters, case.request.adapter))
+        explanation = await _explain(bench, case, others, found)
+    found.cause, found.summary = explanation
+    if first := case.replayed.verdict.first_difference:
+        found.first_token.CopyFrom(case.replayed.verdict.to_proto().first_difference)
+        found.position = len(case.rollout.prompt_ids) + first.index
+    return found, case

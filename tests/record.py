@@ -1,0 +1,56 @@
+"""`python tests/record.py [FOLDER]` records rollouts from SGLang on this machine, for test_recorded.py to verify.
+
+The committed ones are from a Hopper GPU. Record again only for a new arithmetic version, and keep the old files.
+"""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import tiny
+from scenario import SETTINGS
+
+from samebits.kernels import rules
+from samebits.serving.sampler_client import Request, SamplerClient
+from samebits.stack import Stack, wait_for
+from samebits.synthetic import write_adapter, write_checkpoint
+from samebits_client import SamplingParams
+
+FOLDER = Path(__file__).parent / "recorded"
+WIDE = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 128, "vocab_size": 5000}
+MODELS = {
+    "qwen3-wide": {**tiny.QWEN3, **WIDE, "attention_bias": False},  # wide enough for cuBLAS
+    "qwen2-yarn": tiny.CONFIGS["qwen2-yarn"],
+    "llama3": tiny.CONFIGS["llama3"],
+}
+
+
+def write_model(name, folder):
+    model = write_checkpoint(folder / name, MODELS[name])
+    return model, write_adapter(folder / f"{name} adapter", model, rank=20)
+
+
+def requests():
+    """Base and adapter in one batch, with each setting. The first rollout crosses an attention cut."""
+    prompts = [[(37 * i + 11 * n) % 300 for i in range(length)] for n, length in enumerate([505, 1, 9, 60, 20, 33])]
+    return [
+        Request(prompt, SamplingParams(max_tokens=16, seed=n, ignore_eos=True, **SETTINGS[n]), adapter)
+        for adapter in ("", "recorded")
+        for n, prompt in enumerate(prompts)
+    ]
+
+
+if __name__ == "__main__":
+    with Stack() as stack:
+        samplers = {}
+        for name in MODELS:
+            model, adapter = write_model(name, stack.folder)
+            flags = ["--max-total-tokens", 4096, "--cuda-graph-bs-decode", 16]
+            samplers[name] = stack.start("sampler", model, "--adapter", f"recorded={adapter}", "--", *flags)
+        wait_for(*samplers.values())
+        for name, sampler in samplers.items():
+            rollouts = [answer.rollout for answer in asyncio.run(SamplerClient(sampler.url).generate(requests()))]
+            file = f"{name}.{rollouts[0].fingerprint.accumulator}.v{rules.VERSION}.jsonl"
+            lines = (json.dumps(rollout.to_json(), separators=(",", ":")) + "\n" for rollout in rollouts)
+            Path(sys.argv[1] if sys.argv[1:] else FOLDER, file).write_text("".join(lines))
