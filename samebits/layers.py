@@ -58,8 +58,8 @@ class Linear(Stored):
             offset = sum(earlier.outputs for earlier in self.sites)
             self.sites.append(Site(site, self.name, inputs, outputs, offset, sum(sites.values())))
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return batch.shown(self._label, ops.linear(batch, self.name, x, self.weight, self.bias))
+    def forward(self, x: Tensor, batch: Batch, gated: bool = False) -> Tensor:
+        return batch.shown(self._label, ops.linear(batch, self.name, x, self.weight, self.bias, gated))
 
 
 class AddNorm(Table):
@@ -77,12 +77,11 @@ class AddNorm(Table):
 class GatedMlp(nn.Module):
     def __init__(self, name: str, hidden: int, inner: int, bias: bool) -> None:
         super().__init__()
-        self._label = f"{name}.swiglu"
         self.gate_up = Linear(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias)
         self.down = Linear(inner, {f"{name}.down_proj": hidden}, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(batch.shown(self._label, ops.swiglu(batch.kernels, self.gate_up(x, batch))), batch)
+        return self.down(self.gate_up(x, batch), batch, gated=True)
 
 
 @dataclass(frozen=True)

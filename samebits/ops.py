@@ -59,6 +59,8 @@ def affine_backward(
 
 
 class _Linear(Function):
+    """With `gated`, its input passes through SwiGLU, whose output is made again in the backward pass, not kept."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -67,19 +69,25 @@ class _Linear(Function):
         weight: Tensor,
         bias: Tensor | None,
         factors: Factors | None,
+        gated: bool,
         *masters: Tensor,
     ) -> Tensor:
-        out, low = affine(kernels, x.detach(), weight, bias, factors, torch.bfloat16)
-        ctx.fixed = kernels, weight, factors
-        ctx.save_for_backward(*((x, low) if masters else (None, None)))
+        out, low = affine(kernels, kernels.swiglu(x) if gated else x, weight, bias, factors, torch.bfloat16)
+        ctx.fixed = kernels, weight, factors, gated
+        ctx.save_for_backward(x if masters or gated else None, low if masters else None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, weight, factors = ctx.fixed
+        kernels, weight, factors, gated = ctx.fixed
         x, low = ctx.saved_tensors
-        grad_x, grads = affine_backward(kernels, grad, x, low, weight if ctx.needs_input_grad[0] else None, factors)
-        return grad_x, None, None, None, None, *leaf_gradients(factors, grads)
+        operand = kernels.swiglu(x) if gated and low is not None else x
+        grad_x, grads = affine_backward(
+            kernels, grad, operand, low, weight if ctx.needs_input_grad[0] else None, factors
+        )
+        if gated and grad_x is not None:
+            grad_x = kernels.swiglu_backward(grad_x, x)
+        return grad_x, None, None, None, None, None, *leaf_gradients(factors, grads)
 
 
 def project(
@@ -88,16 +96,16 @@ def project(
     """The named product, outside autograd."""
     if not isinstance(lora, Routing):
         return affine(kernels, x, weight, bias, lora.get(name), dtype)[0]
-    out = kernels.product(x, weight, bias, dtype=dtype)
-    lora.router.add(name, x, lora.slots, out)
-    return out
+    return lora.router.add(name, x, lora.slots, len(weight), lambda: kernels.product(x, weight, bias, dtype=dtype))
 
 
-def linear(batch: Batch, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(batch: Batch, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
+    """With `gated`, x holds the gate and up halves, and the product reads their SwiGLU."""
     if isinstance(batch.lora, Routing) or not torch.is_grad_enabled():
+        x = batch.shown(f"{name.rpartition('.')[0]}.swiglu", batch.kernels.swiglu(x)) if gated else x
         return project(batch.kernels, batch.lora, name, x, weight, bias, torch.bfloat16)
     factors = batch.lora.get(name)
-    return _Linear.apply(x, batch.kernels, weight, bias, factors, *leaves(factors))
+    return _Linear.apply(x, batch.kernels, weight, bias, factors, gated, *leaves(factors))
 
 
 class _AddNorm(Function):
@@ -122,22 +130,6 @@ def add_norm(kernels: Kernels, x: Tensor, branch: Tensor | None, weight: Tensor,
     if x.requires_grad or (branch is not None and branch.requires_grad):
         return _AddNorm.apply(x, branch, kernels, weight, eps)
     return kernels.add_norm(x, branch, weight, eps)
-
-
-class _SwiGlu(Function):
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, kernels: Kernels) -> Tensor:
-        ctx.kernels = kernels
-        ctx.save_for_backward(gate_up)
-        return kernels.swiglu(gate_up.detach())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.kernels.swiglu_backward(grad, *ctx.saved_tensors), None
-
-
-def swiglu(kernels: Kernels, gate_up: Tensor) -> Tensor:
-    return _SwiGlu.apply(gate_up, kernels) if gate_up.requires_grad else kernels.swiglu(gate_up)
 
 
 def _split_heads(kernels: Kernels, qkv: Tensor, heads: Heads, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:

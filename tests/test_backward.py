@@ -43,8 +43,10 @@ def test_add_norm(kernels):
 
 def test_swiglu(kernels):
     rng = np.random.default_rng(0)
-    reference = lambda x: functional.silu(x[:, :1100]) * x[:, 1100:]
-    check(lambda x: ops.swiglu(kernels, x), reference, [normal(rng, kernels, 3, 2200, scale=3)], kernels)
+    gate_up, grad = normal(rng, kernels, 3, 2200, scale=3), normal(rng, kernels, 3, 1100)
+    x = gate_up.double().requires_grad_()
+    (functional.silu(x[:, :1100]) * x[:, 1100:]).backward(grad.double())
+    assert_close(kernels.swiglu_backward(grad, gate_up), x.grad, 0.004)
 
 
 @pytest.mark.parametrize(("query_heads", "kv_heads", "size", "normed"), [(4, 2, 22, True), (3, 1, 128, False)])

@@ -94,7 +94,7 @@ def test_a_good_build_passes_with_every_condition_confirmed(sampler, model):
         loaded(sampler),
         gate(sampler, model, strict=True, prompts=[{"text": "<5> <6>"}, {"token_ids": [7]}]),
     )
-    assert set(statuses(report).values()) == {"passed"}, seen(report)
+    assert set(statuses(report).values()) == {"passed"}, str(seen(report))
     assert (
         report.result == pb.GATE_RESULT_PARITY and report.verdict.tokens_differing == 0 < report.verdict.draws_checked
     )

@@ -70,7 +70,7 @@ def test_infinities_and_nan_propagate_through_products(native_kernels):
 
 
 @few
-@given(seed=SEEDS, rows=st.sampled_from([1, 7, 70]), with_bias=st.booleans())
+@given(seed=SEEDS, rows=st.sampled_from([1, 7, 70, 270]), with_bias=st.booleans())
 def test_a_row_does_not_depend_on_the_other_adapters_in_its_batch(kernels, seed, rows, with_bias):
     rng = np.random.default_rng(seed)
     x, weight = normal(rng, kernels, rows, 40), normal(rng, kernels, 50, 40)

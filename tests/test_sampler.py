@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import uuid
 from types import SimpleNamespace
 
 import httpx
@@ -11,8 +12,11 @@ import psutil
 import pytest
 from support import assert_same_logprobs, samebits, tokens
 
+from parity_service.replay import Replayer
 from samebits.errors import UnavailableError, UnsupportedError
+from samebits.kernels import select
 from samebits.processes import free_port
+from samebits.program import Program
 from samebits.serving.sampler_client import parse_answer
 from samebits.sglang_plugin import SWITCH
 from samebits.sglang_plugin.refusals import check_flags
@@ -170,3 +174,18 @@ def test_the_stock_model_cannot_serve_under_our_fingerprint(stack, model, tmp_pa
     with pytest.raises(UnavailableError, match="ended with code"):
         wait_for(server)
     assert "not the samebits model" in server.log.read_text()
+
+
+def test_debug_digests_cover_every_operation_and_equal_replays(servers, model):
+    """On a GPU, asking for them takes the request out of the CUDA graphs."""
+    answer = generate(servers, {"custom_params": {"samebits_digests": True}}, cache_salt=uuid.uuid4().hex).json()
+    passes = [each for step in answer["meta_info"]["samebits_digests"] for each in step]
+    ours, _ = Replayer(Program(str(model), select()).load(), None).inspect(parse_answer(PROMPT, answer).rollout)
+    assert passes[0]["operations"] == ours.operations and len(ours.operations) == 1 + 2 * 9 + 2
+    assert [position for each in passes for position in each["positions"]] == list(range(155))
+    theirs, table = np.concatenate([each["rows"] for each in passes]), ours.table().numpy()
+    assert (
+        np.array_equal(theirs[:, :-1], table[:, :-1])
+        and np.array_equal(theirs[149:], table[149:])
+        and table[149:].all()
+    )

@@ -21,6 +21,7 @@ from support import (
     tokens,
 )
 
+from samebits.stack import wait_for
 from samebits_client import AdamParams, Datum, ModelInput, SampledSpan, SamplingParams, ServiceClient, connection
 from samebits_client.v1 import trainer_pb2 as pb
 from samebits_client.v1.trainer_pb2_grpc import TrainerServiceStub
@@ -71,6 +72,17 @@ def test_a_rank_without_data_neither_hangs_nor_changes_the_gradient(servers, sta
         assert_same_logprobs(np.concatenate(two), np.concatenate(one))
         assert two_metrics == pytest.approx(one_metrics, rel=1e-12)
     assert_close(two_gradient, one_gradient, 0.03 if torch.cuda.is_available() else 1e-3)
+
+
+def test_recomputing_the_activations_of_a_long_datum_changes_no_bit(stack, model, servers, start):
+    roomy, results = stack.start("trainer", model, "--token-budget", 4096), []
+    wait_for(roomy)
+    for server in (servers.one, roomy):
+        session = start(server)
+        output = session.forward_backward([supervised(0, 600)], "cross_entropy").result()
+        results.append({"logprobs": torch.tensor(logprobs_of(output)[0]), **gradients(server, session)})
+    roomy.child.stop()
+    assert_same_tensors(*results)
 
 
 def test_gradients_accumulate_as_sums_and_are_divided_once(trainer, start):

@@ -54,9 +54,12 @@ class Engine:
     def close(self, tensors: Tensors, session: str) -> None:
         del self._sessions[session]
 
-    def run(self, tensors: Tensors, session: str, loss: Mapping[str, Any], backward: bool, entropy: bool) -> Tensors:
+    def run(
+        self, tensors: Tensors, session: str, loss: Mapping[str, Any], backward: bool, entropy: bool, budget: int
+    ) -> Tensors:
         """One micro-batch. Returns its outputs, and its metrics, whose names have a colon."""
         batch = MicroBatch(self.program, self._sessions[session].factors, Loss(**loss), tensors, entropy)
+        self._model.recomputes = len(tensors["input_tokens"]) > budget
         with torch.set_grad_enabled(backward):
             total, result = self._model(lambda: batch.run(self.teachers))
         if backward:

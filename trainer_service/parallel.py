@@ -1,12 +1,15 @@
 """Parallelism, applied to a model from outside."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 from samebits.program import Program
 
@@ -20,10 +23,17 @@ class ShardedModel(nn.Module):
         super().__init__()
         self.model = program.model
         mesh = init_device_mesh(program.kernels.device.type, (dist.get_world_size(),))
+        self.recomputes = False  # whether a layer's activations are made again in the backward pass, not kept
         for layer in self.model.layers:
+            layer.forward = partial(self._run_layer, layer.forward)
             fully_shard(layer, mesh=mesh)
         fully_shard(self, mesh=mesh)
         program.load(dist.get_rank())
+
+    def _run_layer(self, forward: Callable[..., T], *inputs: object) -> T:
+        if self.recomputes and torch.is_grad_enabled():
+            return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return forward(*inputs)
 
     def forward(self, job: Callable[[], T]) -> T:
         """Run a job that calls the model once. The embedding and the head are whole only in here."""

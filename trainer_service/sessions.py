@@ -109,7 +109,13 @@ class Session:
         """In each round, every rank takes one micro-batch."""
         lengths, count = [len(datum["input_tokens"]) for datum in work.datums], self._ranks.count
         groups = pack(lengths, min(self._token_budget, -(-sum(lengths) // count)))
-        arguments = {"session": self.id, "loss": asdict(work.loss), "backward": work.backward, "entropy": work.entropy}
+        arguments = {
+            "session": self.id,
+            "loss": asdict(work.loss),
+            "backward": work.backward,
+            "entropy": work.entropy,
+            "budget": self._token_budget,
+        }
         outputs: list[Tensors] = [{} for _ in lengths]
         for first in range(0, len(groups), count):
             turn.check()

@@ -77,7 +77,7 @@ class _Maker:
         return [self._noise.randrange(self._vocabulary) for _ in range(count)]
 
     def request(self, prompt: int | Sequence[int] = 12, output: int = 8, adapter: str = "", **settings: Any) -> Request:
-        params = SamplingParams(max_tokens=output, seed=self._noise.getrandbits(53), ignore_eos=True, **settings)
+        params = SamplingParams(max_tokens=output, seed=self._noise.getrandbits(53), **{"ignore_eos": True, **settings})
         return Request(self.tokens(prompt) if isinstance(prompt, int) else prompt, params, adapter)
 
 
@@ -152,8 +152,11 @@ def _scheduling(make: _Maker, target: Target) -> list[Probe]:
 def _retraction(make: _Maker, target: Target, read_only: bool, has_admin_key: bool) -> Probe:
     cache, obstacle = target.info["max_total_num_tokens"], ""
     if cache <= SMALL_CACHE:
-        # The scheduler expects running requests to stop early, so it admits more than the cache can hold.
-        how, trial = "by filling the cache", Trial([make.request(4, cache // 24) for _ in range(32)])
+        # The scheduler expects a request that may stop early to do so. So when a short one ends, it admits more long
+        # ones than the cache can hold.
+        lengths = [2 + i // 4 if i % 4 == 0 else cache // 24 for i in range(48)]
+        requests = [make.request(4, length, temperature=1.5, ignore_eos=False) for length in lengths]
+        how, trial = "by filling the cache", Trial(requests)
     else:
         how, trial = "by pausing the sampler", Trial([make.request(12, 48)], retract=True)
         obstacle = (

@@ -6,7 +6,7 @@ Tensors are contiguous and bf16 unless a docstring says otherwise.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
@@ -93,8 +93,8 @@ class Router(Protocol):
     def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
         """Put an adapter, by product name, in a slot. The caller keeps the tensors alive."""
 
-    def add(self, name: str, x: Tensor, slots: Tensor, out: Tensor) -> None:
-        """`Kernels.add_lora` for each row, from the slot that `slots` (int32) gives it."""
+    def add(self, name: str, x: Tensor, slots: Tensor, outputs: int, base: Callable[[], Tensor]) -> Tensor:
+        """Run the base product, and `Kernels.add_lora` for each row from the slot that `slots` (int32) gives it."""
 
 
 def score_scale(head_size: int) -> float:

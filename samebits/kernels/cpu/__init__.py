@@ -1,7 +1,8 @@
 """The CPU's kernels: numba for the forward pass, torch for the backward pass."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 
 import numba
 import numpy as np
@@ -56,12 +57,13 @@ class _LoopRouter:
     def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
         self._slots[slot] = factors
 
-    def add(self, name: str, x: Tensor, slots: Tensor, out: Tensor) -> None:
-        for slot in set(slots.tolist()):
+    def add(self, name: str, x: Tensor, slots: Tensor, outputs: int, base: Callable[[], Tensor]) -> Tensor:
+        out, first = base(), 0
+        for slot, run in groupby(slots.tolist()):
+            rows = slice(first, first := first + len(list(run)))
             if name in self._slots[slot]:
-                rows = (slots == slot).nonzero()[:, 0]
-                self._kernels.add_lora(x[rows], self._slots[slot][name], part := out[rows])
-                out[rows] = part
+                self._kernels.add_lora(x[rows], self._slots[slot][name], out[rows])
+        return out
 
 
 class CpuKernels(TorchBackward):
