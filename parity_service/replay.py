@@ -52,7 +52,7 @@ class Replayer:
         except UnsupportedError as error:
             if accumulator:
                 raise
-            lacking = str(error)
+            lacking = f"{error}; with --device cpu, both fma and hopper replay"
         if theirs and theirs.arithmetic_version != ours.arithmetic_version:
             lacking = (
                 f"it has arithmetic version {theirs.arithmetic_version}, and this release has {ours.arithmetic_version}"

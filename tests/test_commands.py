@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -206,3 +207,15 @@ def test_the_demos_reward_rises_with_every_bit_equal():
     assert result.returncode == 0 and len(rows) == 8
     assert (trainer == total).all() and (replay == total).all() and usual.sum() < usual_total.sum() / 2
     assert rewards[-2:].mean() > rewards[:2].mean() + 0.1
+
+
+def test_a_long_file_is_read_in_flat_memory(tmp_path):
+    def peak(count):
+        file = write(tmp_path / "long", [{**LINE, "prompt_ids": [5] * 90, "padding": "x" * 2000}] * count)
+        tracemalloc.start()
+        assert sum(map(len, rollout_files.read(str(file), True, 301, 100))) == count
+        highest = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return highest
+
+    assert peak(4000) < 1.3 * peak(600)

@@ -122,6 +122,9 @@ def _train(
         console.print(_ROW.format(step, f"{rewards.mean():.3f}", *(f"{n}/{total}" for n in counts), usual, seconds))
         exact &= counts == [total, total] and replayed.verdict.passed
     console.print(f"\n{_QUESTIONS[0]}\n  first step: {texts[0][0]!r}\n  last step:  {texts[-1][0]!r}")
+    console.print(
+        "\nFor one rollout a prompt, plain transformers is equal mostly where top-p leaves one token: logprob 0."
+    )
     return exact
 
 
@@ -141,9 +144,9 @@ def run(model: str, steps: int) -> int:
         with console.status("loading transformers") as status:
             plain = _PlainTransformers(folder)
             for server in (parity, trainer, sampler):
-                status.update(f"waiting for the {server.name}")
+                status.update(f"waiting for the {server.name} server")
                 wait_for(server)
-                console.print(f"  the {server.name} is ready on {server.address}")
+                console.print(f"  the {server.name} server is ready on {server.address}")
         with ServiceClient(trainer.address) as service, ParityClient(parity.address) as replay:
             exact = _train(service, replay, plain, steps, console)
     console.print("\nSampler, trainer and replay agreed on every bit." if exact else "\nSome logprobs DIFFER.")

@@ -1,6 +1,7 @@
 """A gRPC server with health checks and reflection, which turns our errors into statuses."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -83,6 +84,7 @@ async def serve(title: str, host: str, port: int, services: Mapping[str, Callabl
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a step
     await server.start()
     print(f"samebits {title} is ready on {host}:{port}", flush=True)
     await stop.wait()

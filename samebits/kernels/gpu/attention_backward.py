@@ -134,5 +134,5 @@ def attend_backward(
     large, small = (128, 64) if width <= 128 else (64, 32)
     grid = (-(-sequences.longest // large), len(sequences.starts) - 1)
     _query_gradient[heads, *grid](*shared, out, results[0], *geometry, large, small, num_warps=8, num_stages=3)
-    _key_value_gradient[kv_heads, *grid](*shared, *results[1:], *geometry, small, large, num_warps=8, num_stages=2)
+    _key_value_gradient[kv_heads, *grid](*shared, *results[1:], *geometry, small, large, num_warps=8, num_stages=3)
     return results
