@@ -34,7 +34,7 @@ def error(value: Tensor, exact: Tensor) -> str:
 def _continued(x, w, low, b, out, N: tl.constexpr, K: tl.constexpr, R: tl.constexpr):
     """The LoRA term continues the base product's accumulator, which cuBLAS cannot do."""
     m, n, k = tl.program_id(0) * 128 + tl.arange(0, 128), tl.program_id(1) * 256 + tl.arange(0, 256), tl.arange(0, 32)
-    total = product.accumulate(x + m * K, w + n * K, K, 128, 256, 64)
+    total = product.accumulate(x + m * K, w + n * K, K, True, 128, 256, 64)
     for r in range(0, R, 32):
         total = tl.dot(
             tl.load(low + m[:, None] * R + r + k[None, :]), tl.load(b + n[None, :] * R + r + k[:, None]), total

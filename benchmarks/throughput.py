@@ -131,11 +131,11 @@ def sampling(stack: Stack, model: Path, service: ServiceClient, ours: Sampler, s
     assert_parity(service, ours.rollouts)
 
 
-def gate(sampler: Server, model: Path) -> None:
+def gate(sampler: Server, model: Path, which: str) -> None:
     start = time.perf_counter()
     command = [sys.executable, "-m", "samebits.cli", "gate", "--sampler", sampler.url, "--model", model]
     verdict = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
-    print(f"the default gate, with loading the model: {time.perf_counter() - start:.0f} s; {verdict}")
+    print(f"the default gate, {which} run, with loading the model: {time.perf_counter() - start:.0f} s; {verdict}")
 
 
 def peer_training(model: Path, variant: str) -> tuple[float, float]:
@@ -185,7 +185,8 @@ def main() -> None:
             wait_for(sampler, peer, trainer)
             if "lacks its compiled kernels" in peer.log.read_text():
                 print("This stock SGLang lacks FlashAttention-3, FlashInfer and its compiled kernels.")
-            gate(sampler, model)
+            for which in ("first", "second"):  # on a GPU, the first compiles kernels on both sides
+                gate(sampler, model, which)
             seconds, memory = training(trainer)
             print("| Work | samebits | Peer | Ratio |\n|---|---|---|---|")
             sampling(stack, model, ServiceClient(trainer.address), Sampler(sampler), Sampler(peer))

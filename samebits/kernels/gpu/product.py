@@ -58,14 +58,23 @@ def choose_tile(rows: int, columns: int, depth: int) -> Tile:
 
 @triton.jit
 def accumulate(
-    x: tl.tensor, weight: tl.tensor, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+    x: tl.tensor,
+    weight: tl.tensor,
+    K: tl.tensor,
+    WHOLE: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
 ) -> tl.tensor:
-    """The product of the rows that start at the pointers `x` [BM] and `weight` [BN]."""
+    """The product of the rows that start at the pointers `x` [BM] and `weight` [BN]. WHOLE says that BK divides K.
+
+    Sizes are not compile-time constants, so that one compiled kernel serves all shapes and ranks.
+    """
     k = tl.arange(0, BK)
     left, right = x[:, None] + k[None, :], weight[None, :] + k[:, None]
     total = tl.zeros((BM, BN), tl.float32)
     for first in range(0, K, BK):
-        if K % BK == 0:
+        if WHOLE:
             total = tl.dot(tl.load(left), tl.load(right), total)
         else:
             inside = k < K - first
@@ -83,19 +92,20 @@ def _product(
     out: tl.tensor,
     rows: tl.tensor,
     scale: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ADDEND_STRIDE: tl.constexpr,
+    N: tl.tensor,
+    K: tl.tensor,
+    addend_stride: tl.tensor,
+    WHOLE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
     m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
     n = (tl.program_id(1) * BN + tl.arange(0, BN)).to(tl.int64)
-    total = accumulate(x + tl.minimum(m, rows - 1) * K, weight + tl.minimum(n, N - 1) * K, K, BM, BN, BK) * scale
+    total = accumulate(x + tl.minimum(m, rows - 1) * K, weight + tl.minimum(n, N - 1) * K, K, WHOLE, BM, BN, BK) * scale
     inside = (m[:, None] < rows) & (n[None, :] < N)
     if addend is not None:
-        total += tl.load(addend + m[:, None] * ADDEND_STRIDE + n[None, :], inside, 0.0).to(tl.float32)
+        total += tl.load(addend + m[:, None] * addend_stride + n[None, :], inside, 0.0).to(tl.float32)
     tl.store(out + m[:, None] * N + n[None, :], total.to(out.dtype.element_ty), inside)
 
 
@@ -107,7 +117,7 @@ def triton_product(
     out = addend if addend is not None and in_place else x.new_empty(rows, columns, dtype=dtype)
     tile = tile or choose_tile(rows, columns, depth)
     _product[-(-rows // tile.rows), -(-columns // tile.columns)](
-        *(x, weight, addend, out, rows, scale, columns, depth, columns * in_place, *tile[:3]),
+        *(x, weight, addend, out, rows, scale, columns, depth, columns * in_place, depth % tile.depth == 0, *tile[:3]),
         **tile.options(x.device),
     )
     return out

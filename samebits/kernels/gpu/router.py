@@ -29,7 +29,8 @@ def _shrink(
     table: tl.tensor,
     low: tl.tensor,
     rows: tl.tensor,
-    K: tl.constexpr,
+    K: tl.tensor,
+    WHOLE: tl.constexpr,
     WIDTH: tl.constexpr,
     BM: tl.constexpr,
     BK: tl.constexpr,
@@ -43,7 +44,7 @@ def _shrink(
     scale = tl.load(entry + 3).to(tl.int32).to(tl.float32, bitcast=True)
     for first in range(tl.program_id(1) * _STEP, tl.load(entry + 2).to(tl.int32), tl.num_programs(1) * _STEP):
         r = first + tl.arange(0, _STEP)
-        total = accumulate(x + tl.minimum(m, rows - 1) * K, a + r * K, K, BM, _STEP, BK) * scale
+        total = accumulate(x + tl.minimum(m, rows - 1) * K, a + r * K, K, WHOLE, BM, _STEP, BK) * scale
         tl.store(low + m[:, None] * WIDTH + r[None, :], total.to(tl.bfloat16), mine[:, None])
 
 
@@ -54,7 +55,7 @@ def _expand(
     table: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
-    N: tl.constexpr,
+    N: tl.tensor,
     WIDTH: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -124,7 +125,17 @@ class TableRouter:
         (rows, depth), outputs, table = x.shape, out.shape[1], self._entries[name]
         tile = Tile(16, RANK_STEP, 256, 2, 5) if rows <= _FEW_ROWS else Tile(64, RANK_STEP, 128, 4, 4)
         _shrink[-(-rows // tile.rows), _RANK_PROGRAMS, len(table)](
-            x, slots, table, low, rows, depth, self._width, tile.rows, tile.depth, **tile.options(x.device)
+            x,
+            slots,
+            table,
+            low,
+            rows,
+            depth,
+            depth % tile.depth == 0,
+            self._width,
+            tile.rows,
+            tile.depth,
+            **tile.options(x.device),
         )
         height = 16 if rows <= 16 else 64
         _expand[-(-rows // height), -(-outputs // 128), len(table)](
