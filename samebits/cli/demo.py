@@ -79,7 +79,7 @@ def _train(
     prompts = [_prompt(tokenizer, question) for question in _QUESTIONS]
     console.print(f"The reward is the share of words with an '{_LETTER}'. Logprobs with the same bits as SGLang's:\n")
     console.print(_ROW.format("step", "reward", "trainer", "replay", "transformers (max gap)", "s"), style="bold")
-    exact, texts = True, []
+    exact, texts, certain = True, [], 0
     for step in range(steps):
         started = time.monotonic()
         with console.status("sampling") as status, tempfile.TemporaryDirectory() as adapter:
@@ -120,10 +120,12 @@ def _train(
         usual = f"{_equal(theirs, some)}/{sum(map(len, theirs))} ({gap:.2f})"
         seconds = f"{time.monotonic() - started:.0f}"
         console.print(_ROW.format(step, f"{rewards.mean():.3f}", *(f"{n}/{total}" for n in counts), usual, seconds))
+        certain += sum(logprob == 0 for rollout in some for logprob in rollout.logprobs or ())
         exact &= counts == [total, total] and replayed.verdict.passed
     console.print(f"\n{_QUESTIONS[0]}\n  first step: {texts[0][0]!r}\n  last step:  {texts[-1][0]!r}")
     console.print(
-        "\nFor one rollout a prompt, plain transformers is equal mostly where top-p leaves one token: logprob 0."
+        f"\nPlain transformers scored one rollout a prompt. Top-p left no choice for {certain} of those tokens,"
+        " so their logprob is 0."
     )
     return exact
 
