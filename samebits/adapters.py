@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from samebits.checkpoint import json_digest, tensor_digest
+from samebits.checkpoint import in_threads, json_digest, tensor_digest
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.hub import parse_json, read_bytes
 from samebits.kernels.interface import RANK_STEP, Factors
@@ -50,7 +50,9 @@ class Adapter:
     @cached_property
     def digest(self) -> str:
         """Names the arithmetic, not the file: tensor order, stored precision and other settings do not change it."""
-        return json_digest([self.scale, {site: list(map(tensor_digest, pair)) for site, pair in self.factors.items()}])
+        return json_digest(
+            [self.scale, in_threads(lambda site: list(map(tensor_digest, self.factors[site])), self.factors)]
+        )
 
     def config(self, base_model: str) -> str:
         """The text of adapter_config.json."""
@@ -80,12 +82,11 @@ class Adapter:
 
     def products(self, sites: Mapping[str, Site], device: torch.device) -> dict[str, Factors]:
         """The factors of each product that has an adapted site."""
-        products = blank_products(
-            {name: sites[name] for name in self.factors}, self.rank, self.scale, torch.device("cpu")
-        )
-        for site, a_block, b_block in blocks({name: sites[name] for name in self.factors}, self.rank):
+        adapted = {name: sites[name] for name in self.factors}
+        products = blank_products(adapted, self.rank, self.scale, device)
+        for site, a_block, b_block in blocks(adapted, self.rank):
             products[site.product].a[a_block], products[site.product].b[b_block] = self.factors[site.name]
-        return {name: Factors(f.a.to(device), f.b.to(device), f.scale) for name, f in products.items()}
+        return products
 
 
 def lora_scale(rank: int, alpha: float, rank_stabilised: bool) -> float:
@@ -136,13 +137,21 @@ def _settings(config: Mapping[str, Any]) -> tuple[int, float, bool]:
     return rank, float(alpha), bool(config.get("use_rslora"))
 
 
-def parse(weights: bytes, config: str | bytes | None, program: Program) -> Adapter:
+def _tensors(weights: bytes | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """With the metadata. A file is mapped, not copied."""
+    if isinstance(weights, Path):
+        with safe_open(weights, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
+    tensors = safetensors.torch.load(weights)
+    return tensors, json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")]).get("__metadata__") or {}
+
+
+def parse(weights: bytes | Path, config: str | bytes | None, program: Program) -> Adapter:
     """Check a PEFT adapter against the model. Without `config`, the weights must be from `Adapter.to_bytes`."""
     try:
-        tensors = safetensors.torch.load(weights)
-    except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        tensors, about = _tensors(weights)
+    except (SafetensorError, OSError, KeyError, ValueError, RuntimeError) as error:
         raise InvalidInputError(f"the adapter's weights are not a safetensors file: {error}") from error
-    about = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")]).get("__metadata__") or {}
     if (version := about.get("samebits_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UnsupportedError(f"the adapter has format version {version}; this release reads {FORMAT_VERSION}")
     rank, alpha, stabilised = _settings(parse_json(config or about.get("adapter_config", ""), CONFIG_FILE))
@@ -182,7 +191,7 @@ def _checked(tensors: Mapping[str, Tensor], site: str, kind: str, shape: tuple[i
             f"the adapter's {site}.{kind} is {found}, but this model and r need floats {list(shape)}"
         )
     factor = tensors[kind].bfloat16()
-    if not factor.abs().max().isfinite():
+    if not all(math.isfinite(end) for end in factor.aminmax()):
         raise InvalidInputError(f"the adapter's {site}.{kind} holds NaN or infinity")
     return factor
 
@@ -190,5 +199,5 @@ def _checked(tensors: Mapping[str, Tensor], site: str, kind: str, shape: tuple[i
 def read(path: Path, program: Program) -> Adapter:
     """A PEFT folder, or one file from `Adapter.to_bytes`."""
     if path.is_file():
-        return parse(read_bytes(path), None, program)
+        return parse(path, None, program)
     return parse(read_bytes(path / WEIGHTS_FILE), read_bytes(path / CONFIG_FILE), program)

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +18,7 @@ from samebits.kernels import rules
 from samebits.layers import LanguageModel, Stored
 from samebits.models import FAMILIES
 
+T = TypeVar("T")
 _FLOATS = ("BF16", "F16", "F32")
 
 
@@ -26,6 +27,12 @@ def tensor_digest(tensor: Tensor) -> str:
     digest = hashlib.sha256(repr(list(tensor.shape)).encode())
     digest.update(tensor.detach().to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().data)
     return digest.hexdigest()
+
+
+def in_threads(job: Callable[[str], T], names: Collection[str]) -> dict[str, T]:
+    """For hashing, which lets go of the interpreter's lock."""
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        return dict(zip(names, pool.map(job, names), strict=True))
 
 
 def json_digest(value: object) -> str:
@@ -122,9 +129,7 @@ class Checkpoint:
 
     def digests(self, model: nn.Module) -> dict[str, str]:
         """The digest of each tensor that the model reads. File layout and stored precision do not change it."""
-        names = list(tensor_shapes(model))
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            return dict(zip(names, pool.map(lambda name: tensor_digest(self.tensor(name)), names), strict=True))
+        return in_threads(lambda name: tensor_digest(self.tensor(name)), tensor_shapes(model))
 
 
 def read_config(folder: Path) -> Any:

@@ -99,9 +99,21 @@ def _divergence(kernels: Kernels, logits: Tensor, teacher: Teacher, rows: slice)
 
 
 class _Head(Function):
+    """The backward pass makes the logits again, unless the forward pass could finish its work.
+
+    It can when only `logprobs` has a gradient and the head is not trained: each row's gradient is then a number, which
+    the loss gives later, times a direction that is known while the logits are at hand.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, kernels: Kernels, weight: Tensor, factors: Factors | None, query: Query, *_: Tensor
+        ctx: Any,
+        hidden: Tensor,
+        kernels: Kernels,
+        weight: Tensor,
+        factors: Factors | None,
+        query: Query,
+        *trained: Tensor,
     ) -> tuple[Tensor, ...]:
         hidden = hidden.detach()
         wanted = (True, query.plain, query.teacher is not None, query.entropy)
@@ -110,6 +122,8 @@ class _Head(Function):
         )
         drawn = query.tokens.new_empty(0 if query.draws is None else len(hidden))
         distributions: list[Distribution] = []
+        early = ctx.needs_input_grad[0] and not (trained or query.plain or query.teacher)
+        directions = torch.empty_like(hidden) if early else None
         for rows in chunks(len(hidden), len(weight), hidden.device):
             logits, _low = ops.affine(kernels, hidden[rows], weight, None, factors, torch.float32)
             if query.plain:
@@ -123,20 +137,28 @@ class _Head(Function):
                 entropy[rows] = torch.special.entr(kernels.logprobs(logits, distribution, None).exp_()).sum(-1)
             if query.draws is not None:
                 drawn[rows] = kernels.draw(logits, distribution, query.draws[0][rows], query.draws[1][rows])
+            if directions is not None:
+                slopes = kernels.logprobs_backward(
+                    torch.ones_like(logprobs[rows]), logits, distribution, query.tokens[rows]
+                )
+                grad_low = ops.low_gradient(kernels, slopes, factors)
+                directions[rows] = ops.input_gradient(kernels, slopes, grad_low, weight, factors)
+                del slopes
+            del logits  # before the next chunk's are made
         ctx.fixed = kernels, weight, factors, query, distributions, logprobs == -torch.inf
-        ctx.save_for_backward(hidden)
+        ctx.save_for_backward(hidden, directions)
         ctx.mark_non_differentiable(entropy, drawn)
         return logprobs, plain, divergence, entropy, drawn
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_plain: Tensor, grad_divergence: Tensor, *_: Tensor) -> tuple[Any, ...]:
         kernels, weight, factors, query, distributions, outside = ctx.fixed
-        (hidden,) = ctx.saved_tensors
+        hidden, directions = ctx.saved_tensors
         grad = grad.masked_fill(outside, 0)
+        if directions is not None:
+            return torch.mul(directions, grad[:, None], out=torch.empty_like(directions)), None, None, None, None
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        totals = (
-            [torch.zeros_like(f, dtype=torch.float32) for f in (factors.a, factors.b)] if ops.leaves(factors) else []
-        )
+        totals = [leaf.new_zeros(leaf.shape) for leaf in ops.leaves(factors)]
         for rows, distribution in zip(chunks(len(hidden), len(weight), hidden.device), distributions, strict=True):
             logits, low = ops.affine(kernels, hidden[rows], weight, None, factors, torch.float32)
             tokens = query.tokens[rows]
@@ -147,13 +169,12 @@ class _Head(Function):
             if query.teacher is not None:
                 result += _divergence(kernels, logits, query.teacher, rows)[1].mul_(grad_divergence[rows, None])
             del logits
-            x, through = hidden[rows] if totals else None, None if grad_hidden is None else weight
-            part, grads = ops.affine_backward(kernels, result, x, low, through, factors)
-            if grad_hidden is not None and part is not None:
-                grad_hidden[rows] = part
-            for total, addition in zip(totals, grads, strict=True):
-                total += addition
-        return grad_hidden, None, None, None, None, *ops.leaf_gradients(factors, totals)
+            grad_low = ops.low_gradient(kernels, result, factors)
+            if grad_hidden is not None:
+                grad_hidden[rows] = ops.input_gradient(kernels, result, grad_low, weight, factors)
+            if totals:
+                torch._foreach_add_(totals, list(ops.factor_gradients(kernels, result, grad_low, hidden[rows], low)))
+        return grad_hidden, None, None, None, None, *totals
 
 
 def score(kernels: Kernels, hidden: Tensor, weight: Tensor, factors: Factors | None, query: Query) -> Scores:

@@ -13,27 +13,12 @@ from samebits.kernels.interface import Factors, Heads, Kernels, Sequences
 
 
 @dataclass(frozen=True)
-class Master:
-    """A float32 leaf of which one block of a product's bf16 factors is the rounded copy."""
-
-    tensor: Tensor
-    factor: int  # 0 for a, 1 for b
-    block: tuple[slice, slice]
-
-
-@dataclass(frozen=True)
 class TrainableFactors(Factors):
-    masters: Sequence[Master]
+    leaves: Sequence[Tensor]  # float32 stand-ins for a and b, which collect their gradients
 
 
-def leaves(factors: Factors | None) -> list[Tensor]:
-    """The tensors that a product's factors send gradients to."""
-    return [master.tensor for master in factors.masters] if isinstance(factors, TrainableFactors) else []
-
-
-def leaf_gradients(factors: Factors | None, grads: Sequence[Tensor]) -> list[Tensor]:
-    """The gradients of `leaves`, from those of a and b."""
-    return [grads[m.factor][m.block] for m in factors.masters] if isinstance(factors, TrainableFactors) else []
+def leaves(factors: Factors | None) -> Sequence[Tensor]:
+    return factors.leaves if isinstance(factors, TrainableFactors) else ()
 
 
 def affine(
@@ -44,18 +29,24 @@ def affine(
     return out, None if factors is None else kernels.add_lora(x, factors, out)
 
 
-def affine_backward(
-    kernels: Kernels, grad: Tensor, x: Tensor | None, low: Tensor | None, weight: Tensor | None, factors: Factors | None
-) -> tuple[Tensor | None, list[Tensor]]:
-    """The gradient of x (if `weight` is given), and the float32 gradients of a and b (if x and `low` are)."""
-    grad_x, grads = None, []
-    if factors is not None:
-        grad_low = kernels.matmul(grad, factors.b, grad.dtype).mul_(factors.scale)
-        if x is not None and low is not None:
-            grads = [kernels.matmul(grad_low.T, x, torch.float32), kernels.matmul(grad.T, low, torch.float32)]
-        if weight is not None:
-            grad_x = kernels.matmul(grad_low, factors.a, grad.dtype)
-    return None if weight is None else kernels.matmul(grad, weight, grad.dtype, grad_x), grads
+def low_gradient(kernels: Kernels, grad: Tensor, factors: Factors | None) -> Tensor | None:
+    """The gradient of `x @ a.T`, which the next two functions share."""
+    return None if factors is None else kernels.matmul(grad, factors.b, grad.dtype).mul_(factors.scale)
+
+
+def input_gradient(
+    kernels: Kernels, grad: Tensor, grad_low: Tensor | None, weight: Tensor, factors: Factors | None
+) -> Tensor:
+    term = None if factors is None or grad_low is None else kernels.matmul(grad_low, factors.a, grad.dtype)
+    return kernels.matmul(grad, weight, grad.dtype, term)
+
+
+def factor_gradients(
+    kernels: Kernels, grad: Tensor, grad_low: Tensor | None, x: Tensor, low: Tensor | None
+) -> Sequence[Tensor]:
+    """Those of a and b, in float32."""
+    assert grad_low is not None and low is not None
+    return kernels.matmul(grad_low.T, x, torch.float32), kernels.matmul(grad.T, low, torch.float32)
 
 
 class _Linear(Function):
@@ -70,24 +61,24 @@ class _Linear(Function):
         bias: Tensor | None,
         factors: Factors | None,
         gated: bool,
-        *masters: Tensor,
+        *trained: Tensor,
     ) -> Tensor:
         out, low = affine(kernels, kernels.swiglu(x) if gated else x, weight, bias, factors, torch.bfloat16)
         ctx.fixed = kernels, weight, factors, gated
-        ctx.save_for_backward(x if masters or gated else None, low if masters else None)
+        ctx.save_for_backward(x if trained or gated else None, low if trained else None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, weight, factors, gated = ctx.fixed
         x, low = ctx.saved_tensors
-        operand = kernels.swiglu(x) if gated and low is not None else x
-        grad_x, grads = affine_backward(
-            kernels, grad, operand, low, weight if ctx.needs_input_grad[0] else None, factors
-        )
-        if gated and grad_x is not None:
-            grad_x = kernels.swiglu_backward(grad_x, x)
-        return grad_x, None, None, None, None, None, *leaf_gradients(factors, grads)
+        grad_low, grad_x = low_gradient(kernels, grad, factors), None
+        if ctx.needs_input_grad[0]:
+            grad_x = input_gradient(kernels, grad, grad_low, weight, factors)
+        if gated:
+            grad_x, x = (None, kernels.swiglu(x)) if grad_x is None else kernels.swiglu_backward(grad_x, x)
+        grads = factor_gradients(kernels, grad, grad_low, x, low) if leaves(factors) else ()
+        return grad_x, None, None, None, None, None, *grads
 
 
 def project(
@@ -96,7 +87,7 @@ def project(
     """The named product, outside autograd."""
     if not isinstance(lora, Routing):
         return affine(kernels, x, weight, bias, lora.get(name), dtype)[0]
-    return lora.router.add(name, x, lora.slots, len(weight), lambda: kernels.product(x, weight, bias, dtype=dtype))
+    return lora.router.product(name, x, lora.slots, weight, bias, dtype)
 
 
 def linear(batch: Batch, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:

@@ -45,8 +45,9 @@ def test_swiglu(kernels):
     rng = np.random.default_rng(0)
     gate_up, grad = normal(rng, kernels, 3, 2200, scale=3), normal(rng, kernels, 3, 1100)
     x = gate_up.double().requires_grad_()
-    (functional.silu(x[:, :1100]) * x[:, 1100:]).backward(grad.double())
-    assert_close(kernels.swiglu_backward(grad, gate_up), x.grad, 0.004)
+    (out := functional.silu(x[:, :1100]) * x[:, 1100:]).backward(grad.double())
+    for ours, exact in zip(kernels.swiglu_backward(grad, gate_up), (x.grad, out), strict=True):
+        assert_close(ours, exact, 0.004)
 
 
 @pytest.mark.parametrize(("query_heads", "kv_heads", "size", "normed"), [(4, 2, 22, True), (3, 1, 128, False)])
@@ -71,12 +72,13 @@ def test_attention(kernels, query_heads, kv_heads, size, normed):
     check(lambda x: ops.attention(batch, "", 0, x, heads), reference, [qkv], kernels)
 
 
-def test_head_in_several_chunks(native_kernels, monkeypatch):
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_head_in_several_chunks(native_kernels, monkeypatch, recomputes):
     kernels, rng = native_kernels, np.random.default_rng(0)
     monkeypatch.setitem(head._CHUNK_LOGITS, kernels.device.type, 1)
     weight, hidden = normal(rng, kernels, 2500, 24, scale=0.3), normal(rng, kernels, 40, 24)
     tokens = (hidden.float() @ weight.float().T).topk(3).indices[:, 2].contiguous()
-    query = head.Query(tokens, repeated([Sampling(0.7, 20)], [40], kernels.device))
+    query = head.Query(tokens, repeated([Sampling(0.7, 20)], [40], kernels.device), plain=recomputes)
 
     def reference(x):
         z = x @ weight.double().T / 0.7

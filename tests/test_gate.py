@@ -113,7 +113,9 @@ def test_a_good_build_passes_with_every_condition_confirmed(sampler, model):
 
 @pytest.mark.full
 def test_a_good_build_passes_twenty_times_in_a_row(sampler, model):
-    assert [gate(sampler, model, seed=seed, strict=True).result for seed in range(20)] == [pb.GATE_RESULT_PARITY] * 20
+    for seed in range(20):
+        report = gate(sampler, model, seed=seed, strict=True)
+        assert report.result == pb.GATE_RESULT_PARITY, f"seed {seed}: {report.summary} {seen(report)}"
 
 
 def test_retraction_by_pausing_needs_the_admin_key(sampler, model, monkeypatch):

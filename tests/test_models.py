@@ -99,8 +99,8 @@ def test_lora_gradients_agree_with_peft_in_float64(family, native_kernels):
         0
     ].backward()
     assert len(factors.masters) == 2 * (7 * 2 + 1)
-    for key, master in factors.masters.items():
-        assert_close(master.grad, model.get_parameter(f"base_model.model.{key}.default.weight").grad, 0.04)
+    for key, grad in factors.views(factors.gather({key: leaf.grad for key, leaf in factors.leaves.items()})).items():
+        assert_close(grad, model.get_parameter(f"base_model.model.{key}.default.weight").grad, 0.04)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits import adapters
 from samebits.adapters import Adapter
-from samebits.ops import Master, TrainableFactors
+from samebits.ops import TrainableFactors
 from samebits.program import Program
 from trainer_service.config import VALUE_HEAD, SessionConfig
 
@@ -67,19 +67,30 @@ class SessionFactors:
         for key, shape in self._shapes.items():
             master = trainable[key] if key in trainable else torch.empty(shape, device=device)
             master.copy_(start[key] if key in start else _fresh(key, shape, config.seed))
-            self.masters[key] = master.detach().requires_grad_(key in trainable)
+            self.masters[key] = master.detach()
 
         self._sites = {name: program.sites[name] for name in config.sites(program.sites) if name != VALUE_HEAD}
         products = adapters.blank_products(self._sites, config.rank, config.scale, device)
-        sources: dict[str, list[Master]] = {name: [] for name in products}
+        # Autograd sees a product's factors whole. Each trainable master's gradient is a block of one leaf's.
+        self.leaves: dict[str, Tensor] = {}
+        self._sources: dict[str, tuple[str, tuple[slice, ...]]] = {}
         self._copies: dict[str, Tensor] = {}
         for site, *blocks in adapters.blocks(self._sites, config.rank):
-            for index, (kind, block) in enumerate(zip(KINDS, blocks, strict=True)):
-                key, factors = f"{site.name}.{kind}", products[site.product]
-                self._copies[key] = (factors.a, factors.b)[index][block]
+            wholes = products[site.product].a, products[site.product].b
+            for kind, whole, block in zip(KINDS, wholes, blocks, strict=True):
+                key, leaf = f"{site.name}.{kind}", f"{site.product}.{kind}"
+                self._copies[key] = whole[block]
                 if key in trainable:
-                    sources[site.product].append(Master(self.masters[key], index, block))
-        self.lora = {name: TrainableFactors(f.a, f.b, f.scale, sources[name]) for name, f in products.items()}
+                    self._sources[key] = leaf, block
+                    self.leaves[leaf] = self.flat.new_zeros(()).expand(whole.shape).detach().requires_grad_()
+        for key in self.keys.get(VALUE_HEAD, ()):
+            self._sources[key], self.leaves[key] = (key, ()), self.masters[key].requires_grad_()
+        self.lora = {
+            name: TrainableFactors(
+                f.a, f.b, f.scale, [self.leaves[key] for kind in KINDS if (key := f"{name}.{kind}") in self.leaves]
+            )
+            for name, f in products.items()
+        }
         self.refresh()
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
@@ -94,11 +105,24 @@ class SessionFactors:
             copy.copy_(self.masters[key].detach())
 
     def reached(self, parts: Sequence[str]) -> list[str]:
-        return [key for part in parts for key in self.keys.get(part, ())]
+        """The leaves of these parts."""
+        return list(dict.fromkeys(self._sources[key][0] for part in parts for key in self.keys.get(part, ())))
+
+    def gather(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        """From the gradients of some leaves to a buffer like `flat`, which is 0 for the others."""
+        flat = torch.zeros_like(self.flat)
+        for key, view in self.views(flat).items():
+            leaf, block = self._sources[key]
+            if leaf in gradients:
+                view.copy_(gradients[leaf][block])
+        return flat
 
     def export(self) -> Adapter:
         """What a sampler needs, which the value head is no part of."""
-        host = {key: copy.to("cpu", copy=True) for key, copy in self._copies.items()}
+        joined = torch.cat([copy.flatten() for copy in self._copies.values()])
+        whole = torch.empty_like(joined, device="cpu", pin_memory=True).copy_(joined) if joined.is_cuda else joined
+        pieces = whole.split([copy.numel() for copy in self._copies.values()])
+        host = {key: piece.view(copy.shape) for (key, copy), piece in zip(self._copies.items(), pieces, strict=True)}
         pairs = {site: (host[f"{site}.lora_A"], host[f"{site}.lora_B"]) for site in self._sites}
         return Adapter(self.config.rank, self.config.alpha, pairs, self.config.rank_stabilised)
 

@@ -61,7 +61,7 @@ class MicroBatch:
 
     def run(self, teachers: Mapping[str, Tensor]) -> tuple[Tensor, Result]:
         """The summed loss, and the rest."""
-        hidden = self._program.model(self._batch)[self._rows]
+        hidden = self._program.model(self._batch).index_select(0, self._rows)
         none = hidden.new_empty(0, dtype=torch.float32)
         if self._loss.objective.critic:
             values, scores = self._factors.values(hidden), head.Scores(none, none, none, none, none)
@@ -76,7 +76,7 @@ class MicroBatch:
                 found |= metrics.mean("entropy", scores.entropy[self._counted])
 
         def counted(x: Tensor) -> Tensor:
-            return (x[self._counted] if len(x) else x).double()
+            return (x.index_select(0, self._counted) if len(x) else x).double()
 
         logprobs = counted(scores.logprobs)
         kept = logprobs != -torch.inf

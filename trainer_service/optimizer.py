@@ -27,11 +27,11 @@ def check(adam: AdamParams) -> None:
 
 
 class Optimizer:
-    """A call's gradient is staged in the masters' `.grad`, and counts only once it is committed."""
+    """A call's gradient is staged in the leaves' `.grad`, and counts only once it is committed."""
 
     def __init__(self, factors: SessionFactors, state: Mapping[str, Tensor]) -> None:
         self._factors = factors
-        self._sums: dict[bool, Tensor] = {}  # this rank's gradient, by whether the step divides it
+        self._sums: dict[bool, dict[str, Tensor]] = {}  # this rank's gradient, by whether the step divides it
         self._reached: set[str] = set()
         self._moments = {name: torch.zeros_like(factors.flat) for name in MOMENTS}
         self._steps = {part: torch.zeros(()) for part in factors.keys}
@@ -46,19 +46,18 @@ class Optimizer:
         return moments | {f"{part}.step": count for part, count in self._steps.items()}
 
     def discard(self) -> None:
-        for master in self._factors.masters.values():
-            master.grad = None
+        for leaf in self._factors.leaves.values():
+            leaf.grad = None
 
     def commit(self, parts: Sequence[str], divided: bool) -> None:
         keys = self._factors.reached(parts)
-        staged = [grad for key in keys if (grad := self._factors.masters[key].grad) is not None]
-        if len(staged) < len(keys):
-            missing = next(key for key in keys if self._factors.masters[key].grad is None)
-            raise RuntimeError(f"the objective reaches {missing}, but it has no gradient")
-        if divided not in self._sums:
-            self._sums[divided] = torch.zeros_like(self._factors.flat)
-        views = self._factors.views(self._sums[divided])
-        torch._foreach_add_([views[key] for key in keys], staged)
+        staged = {key: grad for key in keys if (grad := self._factors.leaves[key].grad) is not None}
+        if missing := [key for key in keys if key not in staged]:
+            raise RuntimeError(f"the objective reaches {missing[0]}, but it has no gradient")
+        sums = self._sums.get(divided, {})
+        if earlier := [key for key in keys if key in sums]:
+            torch._foreach_add_([sums[key] for key in earlier], [staged[key] for key in earlier])
+        self._sums[divided] = staged | sums
         self._reached.update(part for part in parts if part in self._factors.keys)
         self.discard()
 
@@ -66,9 +65,8 @@ class Optimizer:
         """Returns the gradient's norm before clipping. `tokens` is the count over all ranks."""
         sums, reached, self._sums, self._reached = self._sums, self._reached, {}, set()
         self.discard()
-        if True in sums:
-            sums[True] /= tokens
-        gradient, *others = sums.values()
+        gradient, *others = (self._factors.gather(own).div_(tokens if divided else 1) for divided, own in sums.items())
+        sums.clear()
         for other in others:
             gradient += other
         dist.all_reduce(gradient)  # the only sum of gradients across ranks

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,20 @@ class ShardedModel(nn.Module):
             fully_shard(layer, mesh=mesh)
         fully_shard(self, mesh=mesh)
         program.load(dist.get_rank())
+        if mesh.size() == 1:
+            self._stay_gathered()
+
+    def _stay_gathered(self) -> None:
+        """A lone rank's shard is the whole, which FSDP2 would still copy twice a step. Gather once, and free it."""
+        unit: Any
+        for unit in (*self.model.layers, self):
+            shards = [weight.to_local() for weight in unit.parameters() if hasattr(weight, "to_local")]
+            unit.set_reshard_after_forward(False)
+            unit.set_reshard_after_backward(False)
+            unit.unshard()
+            for shard in shards:
+                shard.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
 
     def _run_layer(self, forward: Callable[..., T], *inputs: object) -> T:
         if self.recomputes and torch.is_grad_enabled():

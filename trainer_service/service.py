@@ -184,9 +184,11 @@ class TrainerService:
             if path := request.name and checkpoints.path_of(session.id, checkpoints.SAMPLER, request.name):
                 self._saved.check_free(path)
             adapter = await session.export()
-            await self._samplers.publish(adapter.digest, await asyncio.to_thread(adapter.to_bytes, self._program.name))
+            file = await asyncio.to_thread(adapter.to_bytes, self._program.name)
+            await self._samplers.publish(adapter.digest, file)
             name = partial(self._saved.name_export, path, session.step, adapter.digest) if path else None
-            return pb.PublishResponse(adapter_digest=await asyncio.to_thread(self._store.put, adapter, name), path=path)
+            await asyncio.to_thread(self._store.put, adapter.digest, file, name)
+            return pb.PublishResponse(adapter_digest=adapter.digest, path=path)
 
         return await self._in_turn(request, publish)
 

@@ -32,6 +32,7 @@ class Probe:
     evidence: Evidence | None = None
     obstacle: str = ""  # why it cannot run
     needs_trunk: bool = False  # it tells nothing about the head alone
+    fallback: "Probe | None" = None  # another way to the condition, if it does not happen
 
 
 @dataclass(frozen=True)
@@ -150,24 +151,23 @@ def _scheduling(make: _Maker, target: Target) -> list[Probe]:
 
 
 def _retraction(make: _Maker, target: Target, read_only: bool, has_admin_key: bool) -> Probe:
-    cache, obstacle = target.info["max_total_num_tokens"], ""
-    if cache <= SMALL_CACHE:
-        # The scheduler expects a request that may stop early to do so. So when a short one ends, it admits more long
-        # ones than the cache can hold.
-        lengths = [2 + i // 4 if i % 4 == 0 else cache // 24 for i in range(48)]
-        requests = [make.request(4, length, temperature=1.5, ignore_eos=False) for length in lengths]
-        how, trial = "by filling the cache", Trial(requests)
-    else:
-        how, trial = "by pausing the sampler", Trial([make.request(12, 48)], retract=True)
-        obstacle = (
-            ""
-            if has_admin_key
-            else f"its cache of {cache} tokens is too large to fill, and pausing it needs the admin key"
-        )
-    obstacle = "a read-only run forces no retraction" if read_only else obstacle
-    return Probe(
-        "retraction", f"a request retracted and resumed, {how}", [trial], _RETRACTED, obstacle, needs_trunk=True
-    )
+    cache, words = target.info["max_total_num_tokens"], "a request retracted and resumed, by"
+    trial = Trial([make.request(12, 48)], retract=True)
+    probe = Probe("retraction", f"{words} pausing the sampler", [trial], _RETRACTED, needs_trunk=True)
+    if read_only:
+        return replace(probe, obstacle="a read-only run forces no retraction")
+    if cache > SMALL_CACHE:
+        obstacle = f"its cache of {cache} tokens is too large to fill, and pausing it needs the admin key"
+        return probe if has_admin_key else replace(probe, obstacle=obstacle)
+    # The scheduler expects a request that may stop early to do so. So when a short one ends, it admits more long ones
+    # than the cache can hold, unless too many of them do stop early.
+    lengths = [2 + i // 4 if i % 4 == 0 else cache // 24 for i in range(48)]
+
+    def filling(fallback: Probe | None) -> Probe:
+        trial = Trial([make.request(4, length, temperature=1.5, ignore_eos=False) for length in lengths])
+        return replace(probe, description=f"{words} filling the cache", trials=[trial], fallback=fallback)
+
+    return filling(filling(probe if has_admin_key else filling(None)))
 
 
 def _adapted(make: _Maker, target: Target, adapters: Adapters, read_only: bool) -> list[Probe]:

@@ -107,6 +107,7 @@ class Gate:
         )
         stock, cases, happened = bench.target.fingerprint is None, [], False
         for _ in range(0 if probe.obstacle else 1 if stock else _ATTEMPTS):
+            result.description = probe.description
             try:
                 cases = [case for trial in probe.trials for case in await bench.run(trial)]
             except KeyRefusedError as error:
@@ -115,6 +116,7 @@ class Gate:
             happened, result.detail = probe.evidence([case.answer for case in cases]) if probe.evidence else (True, "")
             if happened or any(case.failed for case in cases):
                 break
+            probe = probe.fallback or probe
         verdict = _total(cases)
         result.verdict.CopyFrom(verdict.to_proto())
         if stock and cases:

@@ -6,7 +6,7 @@ Tensors are contiguous and bf16 unless a docstring says otherwise.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
@@ -93,8 +93,10 @@ class Router(Protocol):
     def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
         """Put an adapter, by product name, in a slot. The caller keeps the tensors alive."""
 
-    def add(self, name: str, x: Tensor, slots: Tensor, outputs: int, base: Callable[[], Tensor]) -> Tensor:
-        """Run the base product, and `Kernels.add_lora` for each row from the slot that `slots` (int32) gives it."""
+    def product(
+        self, name: str, x: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """`Kernels.product`, and then `Kernels.add_lora` for each row from the slot that `slots` (int32) gives it."""
 
 
 def score_scale(head_size: int) -> float:
@@ -107,6 +109,9 @@ class Kernels(ABC):
 
     device: torch.device
     accumulator: str
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Compile what does not depend on the model, so that no first request waits for it."""
 
     @abstractmethod
     def product(
@@ -168,8 +173,8 @@ class Kernels(ABC):
         """The gradient of `add_norm`'s sum `x`, from those of the norm and of the sum itself."""
 
     @abstractmethod
-    def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> Tensor:
-        """The gradient of `gate_up`."""
+    def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of `gate_up`, and SwiGLU's output again, to bf16 accuracy."""
 
     @abstractmethod
     def rotate_backward(self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, positions: Tensor) -> Tensor:

@@ -29,21 +29,21 @@ class AdapterStore:
     def _path(self, digest: str) -> Path:
         return self._folder / f"{digest}.safetensors"
 
-    def put(self, adapter: Adapter, pin: Callable[[], object] | None = None) -> str:
-        """`pin` makes `pinned` name the adapter. It runs once the file is safely on disk, before any eviction."""
-        path = self._path(adapter.digest)
+    def put(self, digest: str, data: bytes, pin: Callable[[], object] | None = None) -> str:
+        """`data` is from `Adapter.to_bytes`. `pin` makes `pinned` name it, and runs once the file is safely on disk."""
+        path = self._path(digest)
         with self._writing:
             # A file that is already here may be pinned, so its replacement must be as durable.
-            write_atomically(path, adapter.to_bytes(self._program.name), durable=bool(pin) or path.exists())
+            write_atomically(path, data, durable=bool(pin) or path.exists())
             if pin:
                 pin()
-            self._by_use[adapter.digest] = next(self._clock)
+            self._by_use[digest] = next(self._clock)
             if len(self._by_use) > self._keep:
-                for digest in sorted(self._by_use.keys() - self._pinned(), key=self._by_use.__getitem__)[: -self._keep]:
+                for old in sorted(self._by_use.keys() - self._pinned(), key=self._by_use.__getitem__)[: -self._keep]:
                     with self._using:
-                        del self._by_use[digest]
-                    self._path(digest).unlink(missing_ok=True)
-        return adapter.digest
+                        del self._by_use[old]
+                    self._path(old).unlink(missing_ok=True)
+        return digest
 
     def use(self, digest: str) -> None:
         """Check that the adapter is here, and mark it as recently used."""

@@ -59,7 +59,8 @@ class ModelService:
                 raise InvalidInputError(
                     f"an adapter is the files {CONFIG_FILE} and {WEIGHTS_FILE}, not {sorted(files)}"
                 )
-            return self._store.put(adapters.parse(files[WEIGHTS_FILE], files[CONFIG_FILE], self._program))
+            adapter = adapters.parse(files[WEIGHTS_FILE], files[CONFIG_FILE], self._program)
+            return self._store.put(adapter.digest, adapter.to_bytes(self._program.name))
 
         return pb.UploadAdapterResponse(adapter_digest=await asyncio.to_thread(store))
 

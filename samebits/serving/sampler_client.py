@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,8 @@ import numpy as np
 from samebits.errors import InvalidInputError, KeyRefusedError, PreconditionError, UnavailableError
 from samebits.serving.sampler_protocol import ADAPTER_ROUTE, KEPT_SETS, STAMP, UNKNOWN_ADAPTER
 from samebits_client import Fingerprint, Rollout, SamplingParams
+
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,12 @@ class SamplerClient:
 
     async def upload(self, digest: str, data: bytes) -> bool:
         """Returns once the adapter serves, with whether it did before. `data` is from `Adapter.to_bytes`."""
-        answer = await self.json("PUT", ADAPTER_ROUTE.format(digest=digest), admin=True, content=data)
+
+        async def pieces() -> AsyncIterator[bytes]:  # sent whole, it would be copied whole in each layer below
+            for first in range(0, len(data), _PIECE_BYTES):
+                yield data[first : first + _PIECE_BYTES]
+
+        answer = await self.json("PUT", ADAPTER_ROUTE.format(digest=digest), admin=True, content=pieces())
         self._uploads += 1
         return answer["was_loaded"]
 

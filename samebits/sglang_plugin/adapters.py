@@ -54,7 +54,12 @@ class AdapterSlots:
         if DIGEST.fullmatch(ref.lora_name) and ref.lora_name != adapter.digest:
             raise InvalidInputError(f"the adapter named {ref.lora_name} has the digest {adapter.digest}")
         self._factors[ref.lora_id] = adapter.products(self._program.sites, self._program.kernels.device)
+        self._wait_for_device()  # the model runs on another stream
         self.digests[ref.lora_id], self.lora_refs[ref.lora_id] = adapter.digest, ref
+
+    def _wait_for_device(self) -> None:
+        if self._program.kernels.device.type == "cuda":
+            torch.cuda.synchronize()
 
     def _outcome(self, error: str = "") -> Any:
         loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
@@ -68,8 +73,7 @@ class AdapterSlots:
         return self._outcome()
 
     def unload_lora_adapter(self, ref: Any) -> Any:
-        if self._program.kernels.device.type == "cuda":
-            torch.cuda.synchronize()  # the overlap scheduler may have one more step in flight
+        self._wait_for_device()  # the overlap scheduler may have one more step in flight
         if ref.lora_id in self._slots:
             self._router.assign(self._slots.pop(ref.lora_id), {})
         for table in (self._factors, self.digests, self.lora_refs):

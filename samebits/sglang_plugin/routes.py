@@ -40,13 +40,14 @@ class _Uploads:
         digest, manager = request.path_params["digest"], http_server._global_state.tokenizer_manager
         if not DIGEST.fullmatch(digest):
             return _error("an adapter's digest is 32 hexadecimal digits")
-        data = await request.body()
+        chunks = [chunk async for chunk in request.stream()]
         async with self._lock:
             loaded, error = digest in manager.lora_registry.get_all_adapters(), ""
             if request.method == "HEAD":
                 return Response(status_code=200 if loaded else 404)
             if request.method == "PUT" and not loaded:
-                await asyncio.to_thread((self._spool / digest).write_bytes, data)
+                with (self._spool / digest).open("wb") as file:
+                    await asyncio.to_thread(file.writelines, chunks)
                 load = LoadLoRAAdapterReqInput(lora_name=digest, lora_path=str(self._spool / digest))
                 error = (await manager.load_lora_adapter(load)).error_message
             elif request.method == "DELETE" and loaded:

@@ -1,7 +1,7 @@
 """The CPU's kernels: numba for the forward pass, torch for the backward pass."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 import numba
@@ -26,6 +26,7 @@ from samebits.kernels.interface import (
 
 ACCUMULATORS = ("fma", "hopper")
 _MEMORY = memoryview((ctypes.c_char * 2**62).from_address(1))
+_INT16 = np.dtype(np.int16)
 _NO_VECTOR, _NO_TABLE, _NO_ENTRIES = np.empty(0, np.int16), np.empty((0, 0), np.int32), np.empty(0, np.int64)
 
 
@@ -37,8 +38,8 @@ def _bits(x: Tensor | None) -> Array:
     if x is None:
         return _NO_VECTOR
     assert x.is_contiguous() and x.is_cpu
-    shape = (*x.shape[:-1], x.shape[-1] * x.itemsize // 2)
-    return np.ndarray(shape, np.int16, _MEMORY, max(x.data_ptr() - 1, 0))
+    shape = x.shape if x.dtype is torch.bfloat16 else (*x.shape[:-1], 2 * x.shape[-1])
+    return np.ndarray(shape, _INT16, _MEMORY, (x.data_ptr() or 1) - 1)
 
 
 def _arrays(*tensors: Tensor) -> list[Array]:
@@ -57,8 +58,10 @@ class _LoopRouter:
     def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
         self._slots[slot] = factors
 
-    def add(self, name: str, x: Tensor, slots: Tensor, outputs: int, base: Callable[[], Tensor]) -> Tensor:
-        out, first = base(), 0
+    def product(
+        self, name: str, x: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        out, first = self._kernels.product(x, weight, bias, dtype=dtype), 0
         for slot, run in groupby(slots.tolist()):
             rows = slice(first, first := first + len(list(run)))
             if name in self._slots[slot]:
@@ -85,7 +88,7 @@ class CpuKernels(TorchBackward):
         if addend is not None and addend.dim() == 2:
             out, bias = addend, None
         else:
-            out, bias = torch.empty(len(x), len(weight), dtype=dtype), addend
+            out, bias = torch.empty(x.shape[0], weight.shape[0], dtype=dtype), addend
         product.product(
             _bits(x), _bits(weight), scale, _bits(bias), _bits(out), out is addend, self._as_hopper, self.threads
         )
@@ -147,3 +150,13 @@ class CpuKernels(TorchBackward):
         out = torch.empty_like(distribution.cut)
         head.draw(*_row_arrays(logits, distribution), *_arrays(seeds, positions, out))
         return out
+
+    def warm_up(self) -> None:
+        x, zero = torch.ones(1, 48, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int64)
+        one, cache = torch.ones(1), x[:, :16].view(1, 1, 16).clone()
+        self.swiglu(self.add_norm(x, x, x[0], 1e-6)[1])
+        queries = self.rotate(x, Heads(1, 1, 16, torch.ones(1, 16), None, None, 1e-6), zero, cache, cache, zero)
+        self.attend(queries, cache, cache, Sequences.packed([1], self.device))
+        logits = self.product(x, x, dtype=torch.float32)
+        distribution = self.distribution(logits, RowSampling(one, one.int(), one, one, True))
+        self.logprobs(logits, distribution, self.draw(logits, distribution, zero, zero))

@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 
 from samebits.kernels.cpu.jit import Array, helper, kernel
-from samebits.kernels.cpu.product import accumulate, pack, padded
+from samebits.kernels.cpu.product import accumulate, pack, padded, prepare
 from samebits.kernels.cpu.scalar import F, exp2, fma, narrow, widen
 from samebits.kernels.cpu.vector import PANEL
 from samebits.kernels.rules import ATTENTION_BLOCK as BLOCK
@@ -52,6 +52,7 @@ def _walk(q: Array, positions: Array, keys: Array, values: Array, slots: Array, 
     sums, piece = np.zeros((rows, width + PANEL), F), np.empty((rows, width + PANEL), F)
     top, piece_top = np.full(rows, NO_SCORE, F), np.empty(rows, F)
     block_slots, addresses = np.empty(BLOCK, np.int64), np.empty(PANEL, np.int64)
+    prepared = prepare(q, as_hopper)
     for cut in range(0, len(slots), CUT):
         piece[:] = 0
         piece_top[:] = NO_SCORE
@@ -61,7 +62,7 @@ def _walk(q: Array, positions: Array, keys: Array, values: Array, slots: Array, 
             scores[:] = 0
             for j in range(0, min(BLOCK, len(slots) - first), PANEL):
                 pack(keys, block_slots[j:], addresses, key_panel)
-                accumulate(q, key_panel, scores, j, as_hopper)
+                accumulate(q, prepared, key_panel, scores, j)
             for r in range(rows):
                 piece_top[r] = _weigh(scores[r], positions[r] + 1 - first, scale, piece_top[r], piece[r])
             for j in range(BLOCK):
@@ -69,8 +70,9 @@ def _walk(q: Array, positions: Array, keys: Array, values: Array, slots: Array, 
                     source, target = values[block_slots[j], p * PANEL :], panels[p, j]
                     for i in range(min(PANEL, size - p * PANEL)):
                         target[i] = widen(source[i])
+            of_scores = prepare(scores, as_hopper)
             for p in range(len(panels)):
-                accumulate(scores, panels[p], piece, p * PANEL, as_hopper)
+                accumulate(scores, of_scores, panels[p], piece, p * PANEL)
         for r in range(rows):
             top[r] = _merge(top[r], sums[r], piece_top[r], piece[r])
     sums[:, -1] = top

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from samebits.kernels.interface import Distribution, Heads, Kernels, Sequences
 
+_NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()  # without it, torch's bf16 products are slower than its float32
+
 
 def _norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = x.float()
@@ -19,6 +21,8 @@ def _norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tenso
 
 class TorchBackward(Kernels):
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        if _NATIVE_BF16 and dtype == a.dtype:
+            return a @ b if into is None else into.addmm_(a, b)
         if into is None:
             return (a.float() @ b.float()).to(dtype)
         return into.copy_(into.float().addmm_(a.float(), b.float()))
@@ -27,14 +31,14 @@ class TorchBackward(Kernels):
         result = _norm_gradient(grad, x, weight, eps)
         return (result if grad_sum is None else result.add_(grad_sum)).bfloat16()
 
-    def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> Tensor:
+    def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = gate_up.float().chunk(2, -1)
         result = torch.empty_like(gate_up)
         grad_gate, grad_up = result.chunk(2, -1)
         grad = grad.float()
         grad_gate.copy_(torch.ops.aten.silu_backward(grad * up, gate))
         grad_up.copy_(functional.silu(gate).mul_(grad))
-        return result
+        return result, self.swiglu(gate_up)
 
     def rotate_backward(self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, positions: Tensor) -> Tensor:
         cos, sin = heads.rope[positions, None].chunk(2, -1)

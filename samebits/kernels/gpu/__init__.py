@@ -38,7 +38,7 @@ class GpuKernels(Kernels):
         return self.products(x, weight, addend, scale, dtype)
 
     def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
-        return TableRouter(names, slots, max_rank, self.device)
+        return TableRouter(self, names, slots, max_rank)
 
     add_norm = staticmethod(rowwise.add_norm)
     swiglu = staticmethod(rowwise.swiglu)

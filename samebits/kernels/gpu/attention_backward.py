@@ -16,6 +16,8 @@ from samebits.kernels.gpu.rowwise import power_of_two
 from samebits.kernels.interface import Sequences, score_scale
 
 _LN_2 = tl.constexpr(math.log(2))
+# Each kernel's queries, keys, warps and stages; then the same for heads wider than 128.
+_TILES = [((128, 64, 8, 3), (32, 64, 4, 3)), ((64, 32, 8, 3), (32, 64, 8, 3))]
 
 
 @triton.jit
@@ -35,14 +37,23 @@ def _put(
 
 
 @triton.jit
+def _weights(
+    a: tl.tensor, b: tl.tensor, scale: tl.tensor, level: tl.tensor, visible: tl.tensor, MASKED: tl.constexpr
+) -> tl.tensor:
+    p = tl.exp2(tl.dot(a, tl.trans(b)) * scale - level)
+    return tl.where(visible, p, 0.0) if MASKED else p
+
+
+@triton.jit(do_not_specialize=["rows"])
 def _query_gradient(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     grad: tl.tensor,
-    log_sum: tl.tensor,
-    drift: tl.tensor,
+    notes: tl.tensor,
+    rows: tl.tensor,
     starts: tl.tensor,
+    log_sum: tl.tensor,
     out: tl.tensor,
     grad_queries: tl.tensor,
     scale: tl.tensor,
@@ -53,7 +64,7 @@ def _query_gradient(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """Also fills `drift`, each row's `grad . out`, for the other kernel."""
+    """Also fills `notes` [heads, 2, rows] for the other kernel: each row's log-sum-exp, and its `grad . out`."""
     head = tl.program_id(0)
     begin = tl.load(starts + tl.program_id(2))
     length = (tl.load(starts + tl.program_id(2) + 1) - begin).to(tl.int32)
@@ -65,26 +76,29 @@ def _query_gradient(
     q = _tile(queries + cell * SIZE, m, length, HEADS * SIZE, SIZE, BD)
     g = _tile(grad + cell * SIZE, m, length, HEADS * SIZE, SIZE, BD)
     own = tl.sum(g.to(tl.float32) * _tile(out + cell * SIZE, m, length, HEADS * SIZE, SIZE, BD).to(tl.float32), 1)
-    tl.store(drift + cell + m * HEADS, own, m < length)
     level = tl.load(log_sum + cell + m * HEADS, m < length, 0.0)
+    tl.store(notes + head * 2 * rows + begin + m, level, m < length)
+    tl.store(notes + (head * 2 + 1) * rows + begin + m, own, m < length)
     result = tl.zeros((BM, BD), tl.float32)
-    for start in range(0, tl.minimum(first + BM, length), BN):
-        n = start + tl.arange(0, BN)
-        k = _tile(keys + kv_at, n, length, KV_HEADS * SIZE, SIZE, BD)
-        v = _tile(values + kv_at, n, length, KV_HEADS * SIZE, SIZE, BD)
-        p = tl.where(n[None, :] <= m[:, None], tl.exp2(tl.dot(q, tl.trans(k)) * scale - level[:, None]), 0.0)
-        result = tl.dot((p * (tl.dot(g, tl.trans(v)) - own[:, None])).to(tl.bfloat16), k, result)
+    for diagonal in tl.static_range(2):  # only the blocks on the diagonal need the causal mask
+        for start in range(first * diagonal, tl.minimum(first + BM * diagonal, length), BN):
+            n = start + tl.arange(0, BN)
+            k = _tile(keys + kv_at, n, length, KV_HEADS * SIZE, SIZE, BD)
+            v = _tile(values + kv_at, n, length, KV_HEADS * SIZE, SIZE, BD)
+            slopes = tl.dot(g, tl.trans(v))
+            p = _weights(q, k, scale, level[:, None], n[None, :] <= m[:, None], diagonal)
+            result = tl.dot((p * (slopes - own[:, None])).to(tl.bfloat16), k, result)
     _put(grad_queries + cell * SIZE, m, length, result * (scale * _LN_2), HEADS * SIZE, SIZE)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _key_value_gradient(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     grad: tl.tensor,
-    log_sum: tl.tensor,
-    drift: tl.tensor,
+    notes: tl.tensor,
+    rows: tl.tensor,
     starts: tl.tensor,
     grad_keys: tl.tensor,
     grad_values: tl.tensor,
@@ -107,17 +121,20 @@ def _key_value_gradient(
     k = _tile(keys + kv_at, n, length, KV_HEADS * SIZE, SIZE, BD)
     v = _tile(values + kv_at, n, length, KV_HEADS * SIZE, SIZE, BD)
     for_keys, for_values = tl.zeros((BN, BD), tl.float32), tl.zeros((BN, BD), tl.float32)
-    for member in range(GROUP):
-        cell = begin * HEADS + tl.program_id(0) * GROUP + member
-        for start in range(first, length, BM):
-            m = start + tl.arange(0, BM)
+    for below in tl.static_range(2):  # the blocks on the diagonal, then those below it
+        top = first + BN * below
+        steps = tl.cdiv(tl.maximum((length if below else tl.minimum(first + BN, length)) - top, 0), BM)
+        for step in range(steps * GROUP):  # one loop for all of the group's heads, so that its loads stay ahead
+            head = tl.program_id(0) * GROUP + step % GROUP
+            m, cell = top + step // GROUP * BM + tl.arange(0, BM), begin * HEADS + head
             q = _tile(queries + cell * SIZE, m, length, HEADS * SIZE, SIZE, BD)
             g = _tile(grad + cell * SIZE, m, length, HEADS * SIZE, SIZE, BD)
-            level = tl.load(log_sum + cell + m * HEADS, m < length, 0.0)
-            own = tl.load(drift + cell + m * HEADS, m < length, 0.0)
-            p = tl.where(n[:, None] <= m[None, :], tl.exp2(tl.dot(k, tl.trans(q)) * scale - level[None, :]), 0.0)
+            level = tl.load(notes + head * 2 * rows + begin + m, m < length, 0.0)
+            own = tl.load(notes + (head * 2 + 1) * rows + begin + m, m < length, 0.0)
+            slopes = tl.dot(v, tl.trans(g))
+            p = _weights(k, q, scale, level[None, :], n[:, None] <= m[None, :], 1 - below)
             for_values = tl.dot(p.to(tl.bfloat16), g, for_values)
-            for_keys = tl.dot((p * (tl.dot(v, tl.trans(g)) - own[None, :])).to(tl.bfloat16), q, for_keys)
+            for_keys = tl.dot((p * (slopes - own[None, :])).to(tl.bfloat16), q, for_keys)
     _put(grad_keys + kv_at, n, length, for_keys * (scale * _LN_2), KV_HEADS * SIZE, SIZE)
     _put(grad_values + kv_at, n, length, for_values, KV_HEADS * SIZE, SIZE)
 
@@ -129,10 +146,21 @@ def attend_backward(
     (_, heads, size), kv_heads = out.shape, inputs[1].shape[1]
     results = [torch.empty_like(x) for x in inputs]
     width = max(16, power_of_two(size))
-    shared = (*inputs, grad, log_sum, torch.empty_like(log_sum), sequences.starts)
+    shared = (*inputs, grad, log_sum.new_empty(heads, 2, len(out)), len(out), sequences.starts)
     geometry = (score_scale(size), heads, kv_heads, size, width)
-    large, small = (128, 64) if width <= 128 else (64, 32)
-    grid = (-(-sequences.longest // large), len(sequences.starts) - 1)
-    _query_gradient[heads, *grid](*shared, out, results[0], *geometry, large, small, num_warps=8, num_stages=3)
-    _key_value_gradient[kv_heads, *grid](*shared, *results[1:], *geometry, small, large, num_warps=8, num_stages=3)
+    for_queries, for_keys = _TILES[width > 128]
+    count = len(sequences.starts) - 1
+    _query_gradient[heads, -(-sequences.longest // for_queries[0]), count](
+        *shared,
+        log_sum,
+        out,
+        results[0],
+        *geometry,
+        *for_queries[:2],
+        num_warps=for_queries[2],
+        num_stages=for_queries[3],
+    )
+    _key_value_gradient[kv_heads, -(-sequences.longest // for_keys[1]), count](
+        *shared, *results[1:], *geometry, *for_keys[:2], num_warps=for_keys[2], num_stages=for_keys[3]
+    )
     return results

@@ -5,47 +5,63 @@ nothing, and a captured CUDA graph serves adapters that arrive later.
 """
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.gpu.product import Tile, accumulate
-from samebits.kernels.gpu.scalar import EXACT
-from samebits.kernels.interface import RANK_STEP, Factors
+from samebits.kernels.gpu.product import Tile, accumulate, choose_tile
+from samebits.kernels.interface import RANK_STEP, Factors, Kernels
 
 _FIELDS = tl.constexpr(4)  # of a table entry: the addresses of a and b, the rank, and the scale's float32 bits
 _STEP = tl.constexpr(RANK_STEP)
-_RANK_PROGRAMS = 6
+_RANKS_AT_ONCE = 96  # the first kernel takes a wider adapter in several turns
 _FEW_ROWS = 256
+_SHRINK_TILE = Tile(64, 32, 128, 4, 4)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _shrink(
+@triton.jit(do_not_specialize=["rows", "extra"])
+def _base_and_shrink(
     x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
     slots: tl.tensor,
     table: tl.tensor,
     low: tl.tensor,
     rows: tl.tensor,
+    extra: tl.tensor,
+    N: tl.tensor,
     K: tl.tensor,
     WHOLE: tl.constexpr,
     WIDTH: tl.constexpr,
+    SHARES: tl.constexpr,
     BM: tl.constexpr,
+    BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    """The first `extra` columns of programs, SHARES to a slot, multiply by its a. The rest multiply by the weight."""
     m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
-    mine = tl.load(slots + m, m < rows, -1) == tl.program_id(2)
-    if tl.max(mine.to(tl.int32)) == 0:
-        return
-    entry = table + tl.program_id(2) * _FIELDS
-    a = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.bfloat16)), 16)
-    scale = tl.load(entry + 3).to(tl.int32).to(tl.float32, bitcast=True)
-    for first in range(tl.program_id(1) * _STEP, tl.load(entry + 2).to(tl.int32), tl.num_programs(1) * _STEP):
-        r = first + tl.arange(0, _STEP)
-        total = accumulate(x + tl.minimum(m, rows - 1) * K, a + r * K, K, WHOLE, BM, _STEP, BK) * scale
-        tl.store(low + m[:, None] * WIDTH + r[None, :], total.to(tl.bfloat16), mine[:, None])
+    own = x + tl.minimum(m, rows - 1) * K
+    if tl.program_id(1) >= extra:
+        n = ((tl.program_id(1) - extra) * BN + tl.arange(0, BN)).to(tl.int64)
+        total = accumulate(own, weight + tl.minimum(n, N - 1) * K, K, WHOLE, BM, BN, BK)
+        if bias is not None:
+            total += tl.load(bias + n[None, :], n[None, :] < N, 0.0).to(tl.float32)
+        inside = (m[:, None] < rows) & (n[None, :] < N)
+        tl.store(out + m[:, None] * N + n[None, :], total.to(out.dtype.element_ty), inside)
+    else:
+        slot = tl.program_id(1) // SHARES
+        mine, entry = tl.load(slots + m, m < rows, -1) == slot, table + slot * _FIELDS
+        a = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.bfloat16)), 16)
+        scale = tl.load(entry + 3).to(tl.int32).to(tl.float32, bitcast=True)
+        rank = tl.load(entry + 2).to(tl.int32) * tl.max(mine.to(tl.int32)) // _STEP * _STEP
+        for first in range(tl.program_id(1) % SHARES * BN, rank, SHARES * BN):
+            r = first + tl.arange(0, BN)
+            shrunk = accumulate(own, a + tl.minimum(r, rank - 1) * K, K, WHOLE, BM, BN, BK) * scale
+            tl.store(low + m[:, None] * WIDTH + r[None, :], shrunk.to(tl.bfloat16), mine[:, None] & (r[None, :] < rank))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -59,42 +75,40 @@ def _expand(
     WIDTH: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-    ADD: tl.constexpr,
+    BK: tl.constexpr,
 ) -> None:
-    """Add the term to `out`, or without ADD store it there."""
     m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
-    mine = tl.load(slots + m, m < rows, -1) == tl.program_id(2)
-    if tl.max(mine.to(tl.int32)) == 0:
-        return
-    entry = table + tl.program_id(2) * _FIELDS
+    mine, entry = tl.load(slots + m, m < rows, -1) == tl.program_id(2), table + tl.program_id(2) * _FIELDS
     b = tl.multiple_of(tl.load(entry + 1).to(tl.pointer_type(tl.bfloat16)), 16)
     rank = tl.load(entry + 2).to(tl.int32) // _STEP * _STEP  # tells the compiler that rows of b are aligned
+    if rank * tl.max(mine.to(tl.int32)) == 0:
+        return
     n = tl.program_id(1) * BN + tl.arange(0, BN)
     at, inside = out + m[:, None] * N + n[None, :], mine[:, None] & (n[None, :] < N)
+    base = tl.load(at, inside, 0.0)
     total = tl.zeros((BM, BN), tl.float32)
-    for first in range(0, rank, 2 * _STEP):
-        r = first + tl.arange(0, 2 * _STEP)
+    for first in range(0, rank, BK):
+        r = first + tl.arange(0, BK)
         left = tl.load(low + m[:, None] * WIDTH + r[None, :], mine[:, None] & (r[None, :] < rank), 0.0)
-        total = tl.dot(
-            left, tl.load(b + n[None, :] * rank + r[:, None], (n[None, :] < N) & (r[:, None] < rank), 0.0), total
-        )
-    if ADD:
-        total += tl.load(at, inside, 0.0).to(tl.float32)
-    tl.store(at, total.to(out.dtype.element_ty), inside)
+        right = tl.load(b + n[None, :] * rank + r[:, None], (n[None, :] < N) & (r[:, None] < rank), 0.0)
+        total = tl.dot(left, right, total)
+    tl.store(at, (total + base.to(tl.float32)).to(out.dtype.element_ty), inside)
 
 
-@triton.jit
-def _join(out: tl.tensor, term: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.load(out + i, i < count).to(tl.float32) + tl.load(term + i, i < count)
-    tl.store(out + i, total.to(out.dtype.element_ty), i < count)
+def _tiles(rows: int, columns: int, depth: int) -> tuple[Tile, Tile]:
+    """For the two kernels. Swept on an H200, so that the a factors' programs need no wave of their own."""
+    if rows <= 64:
+        height = 16 if rows <= 16 else 64
+        first = Tile(height, 64, 128, 4, 6) if columns <= 16384 else Tile(height, 128, 64, 4, 4)
+        return first, Tile(height, 128, 32, 4, 3)
+    return _SHRINK_TILE if rows > _FEW_ROWS else choose_tile(rows, columns, depth), Tile(64, 128, 32, 4, 3)
 
 
 class TableRouter:
-    def __init__(self, names: Sequence[str], slots: int, max_rank: int, device: torch.device) -> None:
-        self._table = torch.zeros(len(names), slots, _FIELDS.value, dtype=torch.int64, device=device)
+    def __init__(self, kernels: Kernels, names: Sequence[str], slots: int, max_rank: int) -> None:
+        self._kernels = kernels
+        self._table = torch.zeros(len(names), slots, _FIELDS.value, dtype=torch.int64, device=kernels.device)
         self._entries = dict(zip(names, self._table, strict=True))
-        self._aside = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._width = -(-max_rank // RANK_STEP) * RANK_STEP
 
     def assign(self, slot: int, factors: Mapping[str, Factors]) -> None:
@@ -106,38 +120,22 @@ class TableRouter:
 
         self._table[:, slot].copy_(torch.tensor([entry(factors.get(name)) for name in self._entries], device="cpu"))
 
-    def add(self, name: str, x: Tensor, slots: Tensor, outputs: int, base: Callable[[], Tensor]) -> Tensor:
-        low = x.new_empty(len(x), self._width)
-        if self._aside is None or len(x) > _FEW_ROWS:
-            self._launch(name, x, slots, low, out := base(), in_place=True)
-            return out
-        # With few rows these kernels only wait for memory, so they run beside the base product.
-        term, main = x.new_empty(len(x), outputs, dtype=torch.float32), torch.cuda.current_stream()
-        self._aside.wait_stream(main)
-        with torch.cuda.stream(self._aside):
-            self._launch(name, x, slots, low, term, in_place=False)
-        out = base()
-        main.wait_stream(self._aside)
-        _join[(-(-out.numel() // 1024),)](out, term, out.numel(), 1024)
+    def product(
+        self, name: str, x: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        (rows, depth), columns, table = x.shape, len(weight), self._entries[name]
+        first, second = _tiles(rows, columns, depth)
+        # With few rows, a kernel of their own for the a factors would mostly wait, so they join the base product's.
+        joint = rows <= _FEW_ROWS
+        out = x.new_empty(rows, columns, dtype=dtype) if joint else self._kernels.product(x, weight, bias, dtype=dtype)
+        low, shares = x.new_empty(rows, self._width), -(-_RANKS_AT_ONCE // first.columns)
+        extra = shares * len(table)
+        _base_and_shrink[-(-rows // first.rows), extra + joint * -(-columns // first.columns)](
+            *(x, weight, bias, out, slots, table, low, rows, extra, columns, depth),
+            *(depth % first.depth == 0, self._width, shares, *first[:3]),
+            **first.options(x.device),
+        )
+        _expand[-(-rows // second.rows), -(-columns // second.columns), len(table)](
+            low, slots, table, out, rows, columns, self._width, *second[:3], **second.options(x.device)
+        )
         return out
-
-    def _launch(self, name: str, x: Tensor, slots: Tensor, low: Tensor, out: Tensor, in_place: bool) -> None:
-        (rows, depth), outputs, table = x.shape, out.shape[1], self._entries[name]
-        tile = Tile(16, RANK_STEP, 256, 2, 5) if rows <= _FEW_ROWS else Tile(64, RANK_STEP, 128, 4, 4)
-        _shrink[-(-rows // tile.rows), _RANK_PROGRAMS, len(table)](
-            x,
-            slots,
-            table,
-            low,
-            rows,
-            depth,
-            depth % tile.depth == 0,
-            self._width,
-            tile.rows,
-            tile.depth,
-            **tile.options(x.device),
-        )
-        height = 16 if rows <= 16 else 64
-        _expand[-(-rows // height), -(-outputs // 128), len(table)](
-            low, slots, table, out, rows, outputs, self._width, height, 128, in_place, num_stages=2, **EXACT
-        )

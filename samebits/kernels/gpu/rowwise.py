@@ -101,7 +101,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 @triton.jit
 def _swiglu_backward(
-    grad: tl.tensor, gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    grad: tl.tensor, gate_up: tl.tensor, out: tl.tensor, again: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = row * 2 * SIZE + i
@@ -111,13 +111,14 @@ def _swiglu_backward(
     shared = tl.load(grad + row * SIZE + i, i < SIZE, 0.0).to(tl.float32) * sigmoid
     tl.store(out + at, (shared * up * (1.0 + gate * (1.0 - sigmoid))).to(tl.bfloat16), i < SIZE)
     tl.store(out + at + SIZE, (shared * gate).to(tl.bfloat16), i < SIZE)
+    tl.store(again + row * SIZE + i, (gate * sigmoid * up).to(tl.bfloat16), i < SIZE)
 
 
-def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
+def swiglu_backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
     rows, size = grad.shape
-    out = torch.empty_like(gate_up)
-    _swiglu_backward[rows, -(-size // _SWIGLU_BLOCK)](grad, gate_up, out, size, _SWIGLU_BLOCK)
-    return out
+    out, again = torch.empty_like(gate_up), torch.empty_like(grad)
+    _swiglu_backward[rows, -(-size // _SWIGLU_BLOCK)](grad, gate_up, out, again, size, _SWIGLU_BLOCK)
+    return out, again
 
 
 @triton.jit

@@ -1,0 +1,84 @@
+"""Decode and prefill, beside stock SGLang."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import httpx
+from common import GPU, random_tokens, report
+from peer_trainer import RANK
+
+from samebits.serving.sampler_client import SamplerClient, parse_answer
+from samebits.stack import Server, Stack
+from samebits.synthetic import write_adapter
+from samebits_client import Rollout, ServiceClient
+
+BATCHES, STEPS = ((1, 64), 256) if GPU else ((1, 8), 48)
+
+
+class Sampler:
+    """Requests as any SGLang client makes them. The plugin's answers are kept, to be checked."""
+
+    def __init__(self, server: Server) -> None:
+        self.url, self.rollouts = server.url, []
+
+    def seconds(
+        self, prompts: Sequence[list[int]], steps: int, adapters: Sequence[str] = (), **settings: float
+    ) -> float:
+        body = {"input_ids": prompts, "return_logprob": True}
+        body["sampling_params"] = {"max_new_tokens": steps, "ignore_eos": True, **settings}
+        if adapters:
+            body["lora_path"] = [adapters[i % len(adapters)] for i in range(len(prompts))]
+        start = time.perf_counter()
+        response = httpx.post(f"{self.url}/generate", json=body, timeout=600).raise_for_status()
+        elapsed, answer = time.perf_counter() - start, response.json()[-1]
+        if "samebits" in answer["meta_info"]:
+            self.rollouts.append(parse_answer(prompts[-1], answer).rollout)
+        return elapsed
+
+    def decode(self, batch: int, context: int = 128, adapters: Sequence[str] = (), **settings: float) -> float:
+        """A long run less a short one, on cached prompts, so that only decode steps are left."""
+        prompts = [random_tokens(context) for _ in range(batch)]
+        short = min(self.seconds(prompts, 8, adapters, **settings) for _ in range(3))
+        return batch * STEPS / (self.seconds(prompts, 8 + STEPS, adapters, **settings) - short)
+
+    def prefill(self, length: int) -> float:
+        return length / min(self.seconds([random_tokens(length)], 1) for _ in range(4))
+
+
+def assert_parity(service: ServiceClient, rollouts: Sequence[Rollout]) -> None:
+    for digest in {rollout.adapter_digest for rollout in rollouts}:
+        session = service.create_lora_training_client(adapter_digest=digest or None)
+        data = [rollout.to_datum() for rollout in rollouts if rollout.adapter_digest == digest]
+        metrics = session.forward(data, "cross_entropy").result().metrics
+        assert metrics["sampled_tokens:sum"] > 0 and metrics["differing_tokens:sum"] == 0, metrics
+        session.close()
+    print(f"parity: all {sum(len(rollout.tokens) for rollout in rollouts)} checked logprobs were equal")
+
+
+def compare(stack: Stack, model: Path, service: ServiceClient, ours: Sampler, stock: Sampler) -> None:
+    for batch in BATCHES:
+        plain = ours.decode(batch)
+        report(f"Decode with logprobs, batch {batch}", plain, "stock SGLang", stock.decode(batch))
+    digests = [
+        service.upload_adapter(write_adapter(stack.folder / f"adapter {i}", model, RANK, i, ["layers"]))
+        for i in range(8)
+    ]
+    client = SamplerClient(ours.url)
+
+    async def send() -> None:
+        for i, digest in enumerate(digests):
+            await client.upload(digest, (stack.folder / f"adapter {i}" / "adapter_model.safetensors").read_bytes())
+
+    asyncio.run(send())
+    report(
+        f"The same with 8 adapters and top-p, batch {batch}",
+        ours.decode(batch, 128, digests, top_p=0.9),
+        "ours without",
+        plain,
+    )
+    if GPU:
+        report("Prefill of 8,192 tokens", ours.prefill(8192), "stock SGLang", stock.prefill(8192))
+        report("Decode at a context of 16,384", ours.decode(1, 16384), "stock SGLang", stock.decode(1, 16384))
+    assert_parity(service, ours.rollouts)

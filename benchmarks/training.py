@@ -1,0 +1,91 @@
+"""Forward and backward passes through the trainer service: beside the peers, and as the work grows."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from common import GPU, NOISE, peak_gib, random_tokens, report
+from peer_trainer import RANK, SEQUENCES, median_seconds
+
+from samebits.stack import Server
+from samebits_client import AdamParams, Datum, ModelInput, Rollout, SamplingParams, ServiceClient, TrainingClient
+
+LENGTH, LONG = (2048, 32768) if GPU else (256, 4096)
+TOKENS = SEQUENCES * LENGTH
+PEERS = {"compile": "with torch.compile and Liger's loss", "liger": "with Liger", "plain": "transformers + PEFT"}
+
+
+def _session(trainer: Server) -> TrainingClient:
+    return ServiceClient(trainer.address).create_lora_training_client(rank=RANK, train_unembed=False)
+
+
+def _supervised(count: int, length: int = LENGTH) -> list[Datum]:
+    sequences = [random_tokens(length + 1) for _ in range(count)]
+    return [Datum(ModelInput.from_ints(tokens[:-1]), {"target_tokens": tokens[1:]}) for tokens in sequences]
+
+
+def _ragged(tokens: int) -> list[Datum]:
+    """RL datums of log-normal lengths, three quarters of each under top-p. Tokens and logprobs are made up."""
+    data, params = [], SamplingParams(temperature=0.8, top_p=0.95)
+    while tokens:
+        length = min(int(NOISE.lognormvariate(-1, 0.8) * LENGTH) + 8, TOKENS, tokens)
+        prompt, output = random_tokens(length // 4 + 1), random_tokens(length - length // 4)
+        data.append(Rollout(prompt, output, [-9.0] * len(output), params).to_datum(NOISE.gauss(0, 1)))
+        tokens -= length
+    return data
+
+
+def _seconds(sessions: Sequence[TrainingClient], data: list[Datum], loss: str = "cross_entropy", *counts: int) -> float:
+    def call() -> None:
+        for future in [session.forward_backward(data, loss) for session in sessions]:
+            future.result()
+
+    return median_seconds(call, *counts)
+
+
+def step(trainer: Server) -> tuple[float, float]:
+    """A call's seconds, and the peak memory."""
+    session, data = _session(trainer), _supervised(SEQUENCES)
+    seconds, memory, publishing = _seconds([session], data), peak_gib(trainer.child.process.pid), []
+    for _ in range(3):
+        session.forward_backward(data[:1], "cross_entropy")
+        session.optim_step(AdamParams()).result()
+        publishing.append(median_seconds(session.save_weights_and_get_sampling_client, 1, 0))
+    print(f"forward and backward: {TOKENS / seconds:,.0f} tokens/s in {memory:.1f} GiB")
+    print(f"publishing a rank-{RANK} adapter until it serves: {sorted(publishing)[1]:.2f} s")
+    session.close()
+    return seconds, memory
+
+
+def growth(trainer: Server) -> None:
+    session, pid, data = _session(trainer), trainer.child.process.pid, _supervised(SEQUENCES)
+    once, memory = _seconds([session], data, "cross_entropy", 3, 1), peak_gib(pid)
+    tenfold = _seconds([session], _supervised(10 * SEQUENCES), "cross_entropy", 1, 0)
+    report("Ten times the datums", 1000 * tenfold, "one call", 1000 * once, "ms")
+    report("Its peak memory", peak_gib(pid), "before", memory, "GiB")
+
+    _seconds([session], _ragged(2 * TOKENS), "importance_sampling", 1, 0)  # compiles the top-p search
+    ragged = _seconds([session], _ragged(10 * TOKENS), "importance_sampling", 1, 0)
+    report("A ragged RL batch, of lengths not seen before", 10 * TOKENS / ragged, "uniform", 10 * TOKENS / tenfold)
+
+    long, outputs = _supervised(1, LONG), []
+    seconds = median_seconds(lambda: outputs.append(session.forward_backward(long, "cross_entropy").result()), 1, 0)
+    outputs.append(session.forward(long, "cross_entropy").result())
+    assert len({out.loss_fn_outputs[0]["logprobs"].to_numpy().tobytes() for out in outputs}) == 1
+    print(f"one sequence of {LONG:,} tokens: {seconds:.1f} s in {peak_gib(pid):.1f} GiB, with a forward call's bits")
+
+    sessions = [session, *(_session(trainer) for _ in range(9))]
+    report("Ten sessions at once", 1000 * _seconds(sessions, data, "cross_entropy", 1, 0), "one", 1000 * once, "ms")
+    for each in sessions:
+        each.close()
+
+
+def beside_peer(model: Path, variant: str, seconds: float, memory: float) -> None:
+    command = [sys.executable, Path(__file__).with_name("peer_trainer.py"), model, variant, str(LENGTH)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as peer:
+        theirs, their_memory = float(peer.stdout.readline()), peak_gib(peer.pid)
+    report(f"Forward and backward, {SEQUENCES} x {LENGTH} tokens", TOKENS / seconds, PEERS[variant], TOKENS / theirs)
+    report("Its peak memory", memory, PEERS[variant], their_memory, "GiB")
