@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 # SGLang starts several times more slowly without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-full lint stubs
+.PHONY: install tools demo test test-full lint stubs baseline
 
 install: .venv/installed
 
@@ -17,7 +17,7 @@ install: .venv/installed
 	@echo "Installing into .venv; the first time takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) '$(TORCH)'
-	$(PIP) --editable '.[dev]' --requirement $(PLUGIN)/requirements.txt
+	$(PIP) --no-warn-conflicts --editable '.[dev]' --requirement $(PLUGIN)/requirements.txt
 	$(PIP) --no-deps --requirement $(PLUGIN)/requirements-no-deps.txt
 	$(BIN)/python -m samebits.kernels.cpu
 	touch $@
@@ -28,14 +28,26 @@ install: .venv/installed
 	.venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0 grpcio==1.71.0 protobuf==5.29.6 mypy-protobuf==3.6.0
 	touch $@
 
+tools: .venv/tools/installed
+
+.venv/tools/installed: tests/tools.py examples/node/package-lock.json | install
+	$(BIN)/python tests/tools.py
+	cd examples/node && PATH="$(CURDIR)/.venv/tools/bin:$$PATH" npm ci --silent
+	touch $@
+
 demo: install
 	$(BIN)/samebits demo
 
 stubs: .venv/protoc/installed
 	proto/generate.sh .venv/protoc/bin/python $(STUBS)
 
+# At a release: the contracts that later ones must stay compatible with.
+baseline: install
+	$(BIN)/buf build proto --exclude-source-info --output proto/baseline.binpb
+
 lint: install .venv/protoc/installed
 	$(BIN)/buf lint proto
+	$(BIN)/buf breaking proto --against proto/baseline.binpb
 	proto/generate.sh .venv/protoc/bin/python .venv/protoc/stubs
 	diff -rq -x __pycache__ .venv/protoc/stubs $(STUBS) || { echo "The stubs are stale: run make stubs"; exit 1; }
 	$(BIN)/ruff check .
@@ -43,8 +55,8 @@ lint: install .venv/protoc/installed
 	$(BIN)/mypy
 	PYTHONPATH=.:client $(BIN)/lint-imports
 
-test: lint
+test: lint tools
 	$(BIN)/pytest
 
-test-full: lint
+test-full: lint tools
 	$(BIN)/pytest -m ''

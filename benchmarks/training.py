@@ -47,7 +47,7 @@ def _seconds(sessions: Sequence[TrainingClient], data: list[Datum], loss: str = 
 def step(trainer: Server) -> tuple[float, float]:
     """A call's seconds, and the peak memory."""
     session, data = _session(trainer), _supervised(SEQUENCES)
-    seconds, memory, publishing = _seconds([session], data), peak_gib(trainer.child.process.pid), []
+    seconds, memory, publishing = _seconds([session], data), peak_gib(trainer.workers[0].pid), []
     for _ in range(3):
         session.forward_backward(data[:1], "cross_entropy")
         session.optim_step(AdamParams()).result()
@@ -59,7 +59,7 @@ def step(trainer: Server) -> tuple[float, float]:
 
 
 def growth(trainer: Server) -> None:
-    session, pid, data = _session(trainer), trainer.child.process.pid, _supervised(SEQUENCES)
+    session, pid, data = _session(trainer), trainer.workers[0].pid, _supervised(SEQUENCES)
     once, memory = _seconds([session], data, "cross_entropy", 3, 1), peak_gib(pid)
     tenfold = _seconds([session], _supervised(10 * SEQUENCES), "cross_entropy", 1, 0)
     report("Ten times the datums", 1000 * tenfold, "one call", 1000 * once, "ms")

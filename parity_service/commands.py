@@ -15,8 +15,10 @@ from parity_service.options import HeadOnly, OptionalModel, Parity, check_one_pl
 from parity_service.rollout_files import Record
 from samebits import options
 from samebits.errors import InvalidInputError
+from samebits.logs import log_to_stderr
 from samebits.processes import exit_on_signals
 from samebits.serving.sampler_client import SamplerClient
+from samebits.serving.settings import ServerSettings
 from samebits_client import Outcome, ParityClient, Replayed, Rollout, Verdict
 from samebits_client.rollouts import json_logprob
 
@@ -26,29 +28,17 @@ AdapterFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="The PEF
 _Replay = tuple[Callable[[Sequence[Rollout]], Sequence[Replayed]], int, int]  # with the vocabulary and the context
 
 
-def serve(
-    model: options.Model,
-    port: options.Port = 50052,
-    host: options.Host = "127.0.0.1",
-    samplers: options.Samplers = None,
-    head_only: HeadOnly = False,
-    token_budget: options.TokenBudget = None,
-    keep_adapters: options.KeepAdapters = 32,
-    device: options.Device = "auto",
-    accumulator: options.Accumulator = None,
-    sampler_key: options.SamplerKey = None,
-    sampler_admin_key: options.SamplerAdminKey = None,
-) -> None:
-    """Start the parity service. It gates only the samplers that it is given."""
-    from parity_service.service import run
-    from samebits.kernels import select
-    from samebits.program import Program
-    from samebits.serving.server import check_port
+def serve(settings: ServerSettings, head_only: HeadOnly = False) -> None:
+    """Start the parity service. It contacts only the samplers that it is given."""
+    from samebits.serving.server import check
 
-    check_port(host, port)
-    clients = [SamplerClient(url, sampler_key, sampler_admin_key) for url in samplers or ()]
+    log_to_stderr(settings.log_format)
+    check(settings)
+    clients = [SamplerClient(url, settings.sampler_key, settings.sampler_admin_key) for url in settings.sampler or ()]
     exit_on_signals()
-    run(Program(model, select(device, accumulator), head_only).load(), host, port, clients, token_budget, keep_adapters)
+    from parity_service.service import run
+
+    run(settings, clients, head_only)
 
 
 @dataclass(frozen=True)
@@ -133,7 +123,7 @@ def verify(
 
 def register(app: typer.Typer) -> None:
     parity = typer.Typer(no_args_is_help=True, help="The parity service.")
-    parity.command()(serve)
+    options.add_serve(parity, serve, port=50052)
     app.add_typer(parity, name="parity")
     for command in (score, verify, gate):
         app.command()(command)

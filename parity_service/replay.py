@@ -71,9 +71,14 @@ class Replayer:
         return ours, None
 
     def replay(
-        self, rollouts: Sequence[Rollout], adapter: str | None = None, accumulator: str = "", head_only: bool = False
+        self,
+        rollouts: Sequence[Rollout],
+        adapter: str | None = None,
+        accumulator: str = "",
+        head_only: bool = False,
+        done: Callable[[int], object] = int,
     ) -> list[Replayed]:
-        """With the given adapter and accumulator, or else with each rollout's own."""
+        """With the given adapter and accumulator, or else each rollout's own. `done` hears of each batch's tokens."""
         head_only = head_only or self.program.checkpoint.head_only
         for index, rollout in enumerate(rollouts):
             with checks.naming(f"rollout {index}"):
@@ -97,6 +102,7 @@ class Replayer:
                 scored |= zip(
                     indices, self._score([rollouts[i] for i in indices], digest, name, head_only), strict=True
                 )
+                done(sum(lengths[i] for i in group))
         results = []
         for index, (rollout, (fingerprint, verdict)) in enumerate(zip(rollouts, plans, strict=True)):
             logprobs, drawn = scored.get(index, ([], []))

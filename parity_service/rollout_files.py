@@ -95,7 +95,10 @@ def parse(fields: Any, with_logprobs: bool) -> Rollout:
         logprobs = [-math.inf if number <= JSON_MINUS_INFINITY else number for number in numbers]
     fingerprint = _fingerprint(_typed(fields, "fingerprint", dict))
     try:
-        states = None if fields.get("hidden_states") is None else np.array(fields["hidden_states"], np.float32, ndmin=2)
+        with np.errstate(over="ignore"):
+            states = (
+                None if fields.get("hidden_states") is None else np.array(fields["hidden_states"], np.float32, ndmin=2)
+            )
     except (ValueError, TypeError, OverflowError):
         raise InvalidInputError("hidden_states must be rows of numbers, all equally long") from None
     adapter = _typed(fields, "adapter_digest", str)

@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import threading
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,13 +10,16 @@ from typing import Any
 
 from parity_service.gate.run import Gate
 from parity_service.replay import Replayer
-from samebits.errors import InvalidInputError, PreconditionError
+from samebits.errors import InvalidInputError, PreconditionError, UnavailableError
 from samebits.kernels import select
 from samebits.program import Program
+from samebits.serving import telemetry
+from samebits.serving.access import PerOwner, owner_folder
 from samebits.serving.adapter_store import AdapterStore
 from samebits.serving.model_service import ModelService
 from samebits.serving.sampler_client import SamplerClient
 from samebits.serving.server import serve
+from samebits.serving.settings import ServerSettings
 from samebits_client import ReplayResult, Rollout
 from samebits_client.v1 import gate_pb2, gate_pb2_grpc, parity_pb2_grpc
 from samebits_client.v1 import parity_pb2 as pb
@@ -28,23 +32,41 @@ def _rollout(index: int, message: Any) -> Rollout:
         raise InvalidInputError(f"rollout {index}: {error}") from error
 
 
+def _count(verdict: pb.Verdict) -> None:
+    telemetry.COMPARED.inc(verdict.tokens_compared)
+    telemetry.DIFFERING.inc(verdict.tokens_differing)
+
+
 class ParityService:
-    def __init__(self, replayer: Replayer, store: AdapterStore, samplers: Sequence[SamplerClient]) -> None:
-        self._replayer, self._store = replayer, store
+    def __init__(
+        self, program: Program, stores: PerOwner[AdapterStore], samplers: Sequence[SamplerClient], budget: int | None
+    ) -> None:
+        self._program, self._stores = program, stores
+        self._replayers = PerOwner(lambda _: Replayer(program, stores().get, budget))
         self._samplers = {sampler.url: sampler for sampler in samplers}
         self._gating = {url: asyncio.Lock() for url in self._samplers}  # two runs would disturb each other's probes
-        self._thread = ThreadPoolExecutor(1, "replay", select, (replayer.program.kernels.device,))
+        self._thread = ThreadPoolExecutor(1, "replay", select, (program.kernels.device,))
+        self._throughput = telemetry.Throughput("replay")
 
-    def _replay(self, request: pb.ReplayRequest) -> pb.ReplayResponse:
+    def _replay(self, replayer: Replayer, request: pb.ReplayRequest, gone: threading.Event) -> pb.ReplayResponse:
+        def go_on(tokens: int) -> None:
+            self._throughput.add(tokens)
+            if gone.is_set():
+                raise UnavailableError("the call was cancelled")
+
         adapter = request.adapter_digest if request.HasField("adapter_digest") else None
         rollouts = [_rollout(*pair) for pair in enumerate(request.rollouts)]
-        results = self._replayer.replay(rollouts, adapter, request.accumulator, request.head_only)
-        return pb.ReplayResponse(
-            verdict=ReplayResult(results).verdict.to_proto(), rollouts=[r.to_proto() for r in results]
-        )
+        results = replayer.replay(rollouts, adapter, request.accumulator, request.head_only, go_on)
+        verdict = ReplayResult(results).verdict.to_proto()
+        _count(verdict)
+        return pb.ReplayResponse(verdict=verdict, rollouts=[r.to_proto() for r in results])
 
     async def Replay(self, request: pb.ReplayRequest, context: object) -> pb.ReplayResponse:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._replay, request)
+        gone, loop = threading.Event(), asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._thread, self._replay, self._replayers(), request, gone)
+        finally:
+            gone.set()
 
     async def Gate(self, request: gate_pb2.GateRequest, context: object) -> AsyncIterator[gate_pb2.GateResponse]:
         urls = [SamplerClient.normal_url(request.sampler_url)] if request.sampler_url else list(self._samplers)
@@ -55,26 +77,21 @@ class ParityService:
         client = SamplerClient(own.url, own.key, request.admin_key or own.admin_key)
         try:
             async with self._gating[own.url]:
-                async for event in Gate(self._replayer.program, self._store.get, self._thread, request).run(client):
+                async for event in Gate(self._program, self._stores().get, self._thread, request).run(client):
+                    _count(event.report.verdict)
                     yield event
         finally:
             await client.close()
 
 
-def run(
-    program: Program,
-    host: str,
-    port: int,
-    samplers: Sequence[SamplerClient],
-    token_budget: int | None,
-    keep_adapters: int,
-) -> None:
+def run(s: ServerSettings, samplers: Sequence[SamplerClient], head_only: bool) -> None:
+    program = Program(s.model, select(s.device, s.accumulator), head_only, s.max_sequence_length).load()
     with tempfile.TemporaryDirectory(prefix="samebits-parity-") as folder:
-        store = AdapterStore(Path(folder), program, keep_adapters)
-        service: Any = ParityService(Replayer(program, store.get, token_budget), store, samplers)
+        stores = PerOwner(lambda owner: AdapterStore(owner_folder(Path(folder), owner), program, s.keep_adapters))
+        service: Any = ParityService(program, stores, samplers, s.token_budget)
         services = {
             "ParityService": lambda server: parity_pb2_grpc.add_ParityServiceServicer_to_server(service, server),
             "GateService": lambda server: gate_pb2_grpc.add_GateServiceServicer_to_server(service, server),
-            "ModelService": ModelService(program, store).add_to,
+            "ModelService": ModelService(program, stores).add_to,
         }
-        asyncio.run(serve("parity service", host, port, services))
+        asyncio.run(serve("parity service", s, services))

@@ -1,5 +1,10 @@
 """Errors that users cause or can mend. The services map each class to one gRPC status."""
 
+import errno
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SamebitsError(Exception):
     """An error whose message is meant for the user."""
@@ -35,3 +40,43 @@ class DamagedError(SamebitsError):
 
 class UnavailableError(SamebitsError):
     """A peer cannot be reached; a retry may succeed."""
+
+
+class UnauthenticatedError(SamebitsError):
+    """A caller has no valid token."""
+
+
+class ExhaustedError(SamebitsError):
+    """A stated limit is reached, or memory or the disk is full."""
+
+
+class RestoredError(SamebitsError):
+    """A session went back to a checkpoint, and its caller has not yet acknowledged that."""
+
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+def exhaustion(error: BaseException) -> ExhaustedError | None:
+    """The error for a caller, if this one says that memory or the disk ran out."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return ExhaustedError(f"the server's disk has no room for this call: {error.strerror}")
+    # torch's CPU allocator and cuBLAS raise a plain RuntimeError.
+    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs)):
+        return ExhaustedError("the server ran out of memory in this call; send less at once, or close sessions")
+    return None
+
+
+@contextmanager
+def reported(*also: type[Exception]) -> Iterator[None]:
+    """Around a whole program. It exits 2 on any error, since 1 means a mismatch."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (SamebitsError, OSError, *also)):
+            print(f"samebits: {error}", file=sys.stderr)
+        else:
+            sys.excepthook(*sys.exc_info())
+        sys.exit(2)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import logging
 import os
 import signal
 import socket
@@ -29,12 +28,13 @@ class Child:
         env: Mapping[str, str] | None = None,
         log: Path | None = None,
         orphaned: signal.Signals = signal.SIGKILL,
+        python: str = sys.executable,
     ) -> None:
         prctl, self.log = ctypes.CDLL(None).prctl, log
         with contextlib.ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
             self.process = subprocess.Popen(
-                [sys.executable, "-P", *arguments],
+                [python, "-P", *arguments],
                 env={**os.environ, **(env or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -76,7 +76,3 @@ def exit_on_signals() -> None:
 
     for number in numbers:
         signal.signal(number, leave)
-
-
-def log_to_stderr() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")

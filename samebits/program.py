@@ -9,16 +9,18 @@ from samebits_client import Fingerprint
 
 
 class Program:
-    """`model` has no weights until `load`, so that a caller can shard it first."""
+    """`model` has no weights until `load`, so that a caller can shard it first. `longest` caps the context."""
 
-    def __init__(self, name: str, kernels: Kernels, head_only: bool = False) -> None:
+    def __init__(self, name: str, kernels: Kernels, head_only: bool = False, longest: int | None = None) -> None:
         self.name, self.kernels = name, kernels
         self.checkpoint = Checkpoint(name, head_only)
         self.model = self.checkpoint.build(kernels.device)
         self.sites = self.model.sites
+        self.model.context_length = min(self.model.context_length, longest or self.model.context_length)
 
     def load(self, rank: int = 0) -> "Program":
         self.checkpoint.load(self.checkpoint.part(self.model), self.kernels.device, rank)
+        self.kernels.warm_up()
         return self
 
     @cached_property

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from samebits.errors import UnavailableError
 from samebits.processes import Child, free_port
 
@@ -30,6 +32,11 @@ class Server:
     @property
     def url(self) -> str:
         return f"http://{self.address}"
+
+    @property
+    def workers(self) -> list[psutil.Process]:
+        """The processes that it started: a trainer's ranks, in order."""
+        return sorted(psutil.Process(self.child.process.pid).children(), key=lambda p: int(p.environ().get("RANK", 0)))
 
     def is_ready(self) -> bool:
         text = self.log.read_text(errors="replace")

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from hypothesis import HealthCheck, settings
+from pods import K8S, tool
 
 from samebits.kernels import select
 from samebits.stack import Stack, wait_for
@@ -73,6 +74,12 @@ def adapters(stack, model):
 
 
 @pytest.fixture(scope="session")
+def secrets(stack):
+    tool(K8S / "secrets.sh", stack.folder / "secrets")
+    return stack.folder / "secrets"
+
+
+@pytest.fixture(scope="session")
 def teacher(stack):
     return write_checkpoint(stack.folder / "teacher", {**tiny.CONFIGS["llama3"], "hidden_size": 48}, seed=1)
 
@@ -84,7 +91,7 @@ def servers(stack, model, adapters, teacher):
     if torch.cuda.is_available():
         flags += ["--cuda-graph-bs-decode", 1, 4, 16, 48, "--max-running-requests", 48]
     sampler = stack.start("sampler", model, "--adapter", f"preloaded={adapters['all']}", "--", *flags)
-    shared = ["--sampler", sampler.url, "--teacher", f"small={teacher}", "--token-budget", 256]
+    shared = ["--sampler", sampler.url, "--teacher", f"small={teacher}", "--token-budget", 256, "--max-sessions", 9999]
     started = SimpleNamespace(
         sampler=sampler,
         one=stack.start("trainer", model, *shared),

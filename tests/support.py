@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import time
 import uuid
 
 import grpc
@@ -59,6 +60,13 @@ def refused(code, *phrases):
     assert caught.value.code().name == code, caught.value
     for phrase in phrases:
         assert phrase in caught.value.details()
+
+
+def until(condition, seconds=90, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(pause)
 
 
 def tokens(seed, count, vocabulary=250):

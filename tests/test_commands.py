@@ -12,6 +12,7 @@ import tracemalloc
 import numpy as np
 import psutil
 import pytest
+from pods import PROGRAMS
 from support import samebits, supervised, tokens
 
 from parity_service import rollout_files
@@ -155,8 +156,7 @@ def assert_gone(processes):
 
 def test_torchrun_starts_the_trainer_too(stack, model, servers, service):
     torchrun = [
-        "-m",
-        "torch.distributed.run",
+        *PROGRAMS["torchrun"],
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",

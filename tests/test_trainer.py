@@ -219,7 +219,7 @@ def test_bad_input_is_named_and_changes_nothing(trainer, start):
 @pytest.mark.parametrize(
     ("settings", "phrases"),
     [
-        ({"rank": 0}, ["rank must be from 1"]),
+        ({"rank": 0}, ["rank must be at least 1"]),
         ({"alpha": float("nan")}, ["alpha"]),
         ({"dropout": 0.05}, ["dropout must be 0", "differ from the sampler's"]),
         ({"target_modules": ["q_proj", "proj"]}, ["'proj' matches no site", "q_proj, k_proj"]),

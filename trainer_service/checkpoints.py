@@ -3,8 +3,10 @@
 Replacing a checkpoint's manifest is the one step that makes it exist or change, so no half-written one is ever seen.
 """
 
+import contextlib
 import hashlib
 import json
+import os
 import re
 import shutil
 import threading
@@ -12,23 +14,26 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import safetensors.torch
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from safetensors import SafetensorError
 
 from samebits.checkpoint import json_digest
 from samebits.errors import AlreadyExistsError, DamagedError, InvalidInputError, NotFoundError, PreconditionError
 from samebits.program import Program
-from samebits.serving.files import sync_folder, write_atomically
+from samebits.serving.files import PARTIAL, sync_folder, write_atomically
 from trainer_service.config import SessionConfig
 from trainer_service.data import Tensors
+from trainer_service.optimizer import state_shapes
 
 FORMAT_VERSION = 1
-TRAINING, SAMPLER = "weights", "sampler_weights"
+TRAINING, SAMPLER, AUTOSAVE = "weights", "sampler_weights", "autosave"
 _SCHEME = "samebits://"
 _MANIFEST = "manifest.json"
 _NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
-_PATH = re.compile(f"{_SCHEME}({_NAME}/(?:{TRAINING}|{SAMPLER})/{_NAME})")
+_PATH = re.compile(f"{_SCHEME}({_NAME}/(?:{TRAINING}|{SAMPLER}|{AUTOSAVE})/{_NAME})")
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,33 @@ class Entry:
     adapter_digest: str = ""
     damaged: bool = False
 
+    @property
+    def session_id(self) -> str:
+        return self.path.split("/")[2]
+
 
 @dataclass(frozen=True)
 class State:
     config: SessionConfig
     step: int
     tensors: Tensors
+
+
+class _Manifest(BaseModel, extra="forbid"):
+    version: int
+    base: dict[str, str]
+    model: str
+    step: Annotated[int, Field(ge=0, lt=2**63)]
+    created: FiniteFloat
+
+
+class _Export(_Manifest):
+    adapter_digest: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+
+class _Training(_Manifest):
+    config: SessionConfig
+    tensors_sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 def path_of(session_id: str, kind: str, name: str) -> str:
@@ -59,11 +85,27 @@ def _entry(path: str, manifest: Mapping[str, Any]) -> Entry:
     return Entry(path, manifest["step"], manifest["created"], manifest.get("adapter_digest", ""))
 
 
+def _read(file: Path) -> bytes:
+    if file.is_symlink() or file.is_dir():
+        raise DamagedError(f"the checkpoint's {file.name} is a link or a folder, and only plain files are read")
+    return file.read_bytes()
+
+
+def sweep(owner: Path) -> None:
+    """Remove what a crash left half-written in an owner's folder."""
+    root = owner.resolve()
+    leftovers = [*root.glob(f"adapters/.*{PARTIAL}"), *root.glob(f"checkpoints/*/*/*/.*{PARTIAL}")]
+    tensors = root.glob("checkpoints/*/*/*/*.safetensors")
+    for file in (*leftovers, *(file for file in tensors if not os.path.lexists(file.with_name(_MANIFEST)))):
+        if file.resolve() == file:
+            file.unlink()
+
+
 class Checkpoints:
     def __init__(self, folder: Path, program: Program) -> None:
         self._root = folder.resolve()
         self._base = {"family": program.checkpoint.family, "weights_digest": program.weights_digest}
-        self._model = program.name
+        self._program, self._model = program, program.name
         self._lock = threading.Lock()
 
     def _folder(self, path: str) -> Path:
@@ -92,7 +134,7 @@ class Checkpoints:
 
     def _manifest(self, path: str) -> dict[str, Any]:
         try:
-            manifest = json.loads((self._folder(path) / _MANIFEST).read_bytes())
+            manifest = json.loads(_read(self._folder(path) / _MANIFEST))
             version, checksum = manifest["version"], manifest.pop("checksum")
         except (FileNotFoundError, NotADirectoryError):
             raise NotFoundError(f"there is no checkpoint {path}") from None
@@ -104,7 +146,17 @@ class Checkpoints:
             raise PreconditionError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}")
         if checksum != json_digest(manifest):
             raise DamagedError(f"{path} is damaged: its manifest fails its checksum")
+        try:  # a checksum shows damage, but not a manifest that another program wrote
+            (_Export if "adapter_digest" in manifest else _Training).model_validate_json(
+                json.dumps(manifest), strict=True
+            )
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"]))
+            raise DamagedError(f"{path} is damaged: its manifest's field '{field}' is missing or wrong") from error
         return manifest
+
+    def config(self, path: str) -> SessionConfig:
+        return SessionConfig(**self._manifest(path)["config"])
 
     def save(self, path: str, state: State) -> Entry:
         data = safetensors.torch.save(state.tensors)
@@ -117,7 +169,8 @@ class Checkpoints:
         return entry
 
     def name_export(self, path: str, step: int, adapter_digest: str) -> Entry:
-        return self._commit(path, step, adapter_digest=adapter_digest)
+        with self._lock:
+            return self._commit(path, step, adapter_digest=adapter_digest)
 
     def load(self, path: str) -> State:
         with self._lock:
@@ -125,22 +178,32 @@ class Checkpoints:
             if "config" not in manifest:
                 raise InvalidInputError(f"{path} is a sampler export; start a session from its adapter_digest instead")
             if manifest["base"] != self._base:
-                theirs, ours = manifest["base"]["weights_digest"], self._base["weights_digest"]
+                theirs, ours = manifest["base"].get("weights_digest"), self._base["weights_digest"]
                 raise PreconditionError(
                     f"{path} was made for another base model:"
                     f" {manifest['model']} ({theirs}), not {self._model} ({ours})"
                 )
             try:
-                data = (self._folder(path) / f"{Path(manifest['tensors_sha256']).name}.safetensors").read_bytes()
+                data = _read(self._folder(path) / f"{manifest['tensors_sha256']}.safetensors")
             except FileNotFoundError:
                 raise DamagedError(f"{path} is damaged: its tensors are missing") from None
         if hashlib.sha256(data).hexdigest() != manifest["tensors_sha256"]:
             raise DamagedError(f"{path} is damaged: its tensors fail their checksum")
-        return State(SessionConfig(**manifest["config"]), manifest["step"], safetensors.torch.load(data))
+        config = SessionConfig(**manifest["config"])
+        try:
+            config.check(self._program.sites)
+            tensors = safetensors.torch.load(data)
+        except (InvalidInputError, SafetensorError, KeyError) as error:
+            raise DamagedError(f"{path} is damaged: {error}") from error
+        if {key: tuple(x.shape) for key, x in tensors.items()} != state_shapes(config, self._program):
+            raise DamagedError(f"{path} is damaged: its tensors are not those that its settings imply")
+        return State(config, manifest["step"], tensors)
 
-    def entries(self, kind: str = "*") -> list[Entry]:
+    def entries(self, kind: str = "*", session_id: str = "") -> list[Entry]:
         found = []
-        for file in self._root.glob(f"*/{kind}/*/{_MANIFEST}"):
+        if session_id and not re.fullmatch(_NAME, session_id):
+            return []
+        for file in self._root.glob(f"{session_id or '*'}/{kind}/*/{_MANIFEST}"):
             path = f"{_SCHEME}{file.parent.relative_to(self._root)}"
             try:
                 found.append(_entry(path, self._manifest(path)))
@@ -161,3 +224,6 @@ class Checkpoints:
             (folder / _MANIFEST).unlink()
             sync_folder(folder)
             shutil.rmtree(folder)
+            with contextlib.suppress(OSError):  # those that are now empty
+                folder.parent.rmdir()
+                folder.parent.parent.rmdir()

@@ -10,7 +10,6 @@ from samebits.errors import InvalidInputError, UnsupportedError
 VALUE_HEAD = "value_head"
 LM_HEAD = "lm_head"
 TRUNK = "trunk"
-MAX_RANK = 1024
 DEFAULT_ALPHA = 32.0
 
 
@@ -44,10 +43,12 @@ class SessionConfig:
         return parts
 
     def check(self, available: Collection[str]) -> None:
-        if not 0 < self.rank <= MAX_RANK:
-            raise InvalidInputError(f"rank must be from 1 to {MAX_RANK}, not {self.rank}")
+        if self.rank < 1:
+            raise InvalidInputError(f"rank must be at least 1, not {self.rank}")
         if not (math.isfinite(self.alpha) and 0 < self.alpha < 1e30):
             raise InvalidInputError(f"alpha must be positive and finite, not {self.alpha}")
+        if not 0 <= self.seed < 2**64:
+            raise InvalidInputError(f"seed must fit 64 bits, and be at least 0, not {self.seed}")
         for target in self.target_modules:
             if not any(_is_part(target, site) for site in available):
                 raise InvalidInputError(

@@ -1,5 +1,6 @@
 """What each rank does. Every public method is an operation that `Ranks` can ask of it."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,12 @@ from samebits.batch import Batch
 from samebits.checkpoint import Checkpoint
 from samebits.errors import InvalidInputError
 from samebits.program import Program
+from samebits.serving import telemetry
 from samebits_client import AdamParams
 from trainer_service.config import SessionConfig
 from trainer_service.data import Tensors
 from trainer_service.factors import SessionFactors
+from trainer_service.lockstep import Lockstep
 from trainer_service.micro_batch import MicroBatch
 from trainer_service.objectives import Loss
 from trainer_service.optimizer import Optimizer
@@ -43,13 +46,27 @@ class Engine:
     def __init__(self, program: Program, teachers: Mapping[str, str]) -> None:
         self.program = program
         self.teachers = {name: _teacher_head(name, model, program) for name, model in teachers.items()}
-        self._model = ShardedModel(program)
+        self.lockstep = Lockstep()
+        self._model = ShardedModel(program, self.lockstep)
         self._sessions: dict[str, _Session] = {}
+        telemetry.SESSIONS.set_function(lambda: len(self._sessions))
 
     def open(self, tensors: Tensors, session: str, config: Mapping[str, Any]) -> None:
         """Start or replace a session, from whatever factors and optimizer state `tensors` holds."""
         factors = SessionFactors(SessionConfig(**config), self.program, tensors)
-        self._sessions[session] = _Session(factors, Optimizer(factors, tensors))
+        opened = _Session(factors, Optimizer(factors, tensors))
+        self.lockstep.agree()
+        self._sessions[session] = opened
+
+    def ping(self, tensors: Tensors) -> None:
+        """The exchange itself shows that every rank is there."""
+
+    def recover(self, operation: str) -> None:
+        """After an operation that was given up."""
+        if operation in ("run", "score"):
+            self._model.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def close(self, tensors: Tensors, session: str) -> None:
         del self._sessions[session]
@@ -76,7 +93,8 @@ class Engine:
     def step(self, tensors: Tensors, session: str, adam: Mapping[str, float], tokens: int) -> Tensors:
         return {
             "norm": torch.tensor(
-                self._sessions[session].optimizer.step(AdamParams(**adam), tokens), dtype=torch.float64
+                self._sessions[session].optimizer.step(AdamParams(**adam), tokens, self.lockstep.agree),
+                dtype=torch.float64,
             )
         }
 

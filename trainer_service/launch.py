@@ -1,58 +1,50 @@
-"""Starting the ranks: by `--ranks` on one machine, or by torchrun. `python -m` this module is one such rank."""
+"""The life of one rank. The supervisor runs this module, and under torchrun the command calls `run`."""
 
 import asyncio
 import contextlib
 import fcntl
 import json
-import logging
 import os
-import sys
-import tempfile
+import signal
 import threading
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from grpc_health.v1 import health
 
-from samebits.batch import TOKEN_BUDGETS
-from samebits.errors import InvalidInputError, PreconditionError
+from samebits.errors import InvalidInputError, PreconditionError, reported
 from samebits.kernels import select
-from samebits.processes import Child, exit_on_signals, log_to_stderr
+from samebits.logs import log_to_stderr
+from samebits.processes import exit_on_signals
 from samebits.program import Program
-from samebits.serving.adapter_store import AdapterStore
-from samebits.serving.files import PARTIAL
+from samebits.serving.access import PerOwner, owner_folder
 from samebits.serving.model_service import ModelService
-from samebits.serving.sampler_client import SamplerClient
-from samebits.serving.server import check_port, serve
-from trainer_service.checkpoints import Checkpoints
+from samebits.serving.server import check, serve, serve_health
+from trainer_service.checkpoints import sweep
 from trainer_service.engine import Engine
 from trainer_service.ranks import Ranks
 from trainer_service.samplers import Samplers
 from trainer_service.sampling_service import SamplingService
 from trainer_service.service import TrainerService
-from trainer_service.settings import FrontSettings, RankSettings
+from trainer_service.settings import TrainerSettings
+from trainer_service.supervisor import HANDOVER
+from trainer_service.tenants import Tenant
 
-_log = logging.getLogger(__name__)
+_PING_SECONDS = 2
 
 
-def _program(settings: RankSettings, local_rank: int, local_ranks: int) -> Program:
-    device = settings.device
+def _join(s: TrainerSettings, rendezvous: str) -> Ranks:
+    env, device, teachers = os.environ, s.device, s.teachers
     if device in ("auto", "cuda") and torch.cuda.is_available():
-        if local_ranks > torch.cuda.device_count():
-            raise InvalidInputError(
-                f"{local_ranks} ranks need as many GPUs, and this machine has {torch.cuda.device_count()}"
-            )
-        device = f"cuda:{local_rank}"
-    return Program(settings.model, select(device, settings.accumulator))
-
-
-def _join(program: Program, settings: RankSettings, rank: int, count: int, rendezvous: str) -> Ranks:
+        if (here := int(env.get("LOCAL_WORLD_SIZE", 1))) > torch.cuda.device_count():
+            raise InvalidInputError(f"{here} ranks need as many GPUs, and this machine has {torch.cuda.device_count()}")
+        device = f"cuda:{env.get('LOCAL_RANK', 0)}"
+    program = Program(s.model, select(device, s.accumulator), longest=s.max_sequence_length)
     backend = "nccl" if program.kernels.device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=count)
-    return Ranks(Engine(program, settings.teachers))
+    dist.init_process_group(backend, init_method=rendezvous, rank=int(env["RANK"]), world_size=int(env["WORLD_SIZE"]))
+    return Ranks(Engine(program, teachers))
 
 
 @contextlib.contextmanager
@@ -69,65 +61,65 @@ def _state_folder(path: str) -> Iterator[Path]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise PreconditionError(f"another trainer is using --state-dir {path}") from None
-        for leftover in (*folder.glob(f"adapters/.*{PARTIAL}"), *folder.glob(f"checkpoints/*/*/*/.*{PARTIAL}")):
-            leftover.unlink()
+        for owner in (folder, *folder.glob("owners/*")):
+            sweep(owner)
         yield folder
 
 
-def _serve(ranks: Ranks, front: FrontSettings, folder: Path, clients: list[SamplerClient]) -> None:
+async def _beat(heartbeat: Path | None) -> None:
+    while heartbeat:
+        with contextlib.suppress(OSError):
+            heartbeat.touch()
+        await asyncio.sleep(0.5)
+
+
+async def _ping(ranks: Ranks) -> None:
+    """Finds a lost rank before a caller does."""
+    while ranks.count > 1:
+        await asyncio.sleep(_PING_SECONDS)
+        await ranks.all("ping")
+
+
+async def _lead(ranks: Ranks, samplers: Samplers, s: TrainerSettings, folder: Path, heartbeat: Path | None) -> None:
     program = ranks.engine.program
-    saved = Checkpoints(folder / "checkpoints", program)
-    store = AdapterStore(folder / "adapters", program, front.keep_adapters, saved.exported_digests)
-    samplers = Samplers(clients, store, program.fingerprint)
-    budget = front.token_budget or TOKEN_BUDGETS[program.kernels.device.type]
+    tenants = PerOwner(lambda owner: Tenant(owner_folder(folder, owner), ranks, s))
     services = {
-        "TrainerService": TrainerService(ranks, samplers, store, saved, budget).add_to,
-        "SamplingService": SamplingService(ranks, samplers, store).add_to,
-        "ModelService": ModelService(program, store).add_to,
+        "TrainerService": TrainerService(ranks, samplers, tenants).add_to,
+        "SamplingService": SamplingService(ranks, samplers, lambda: tenants().store, s.max_sequence_length).add_to,
+        "ModelService": ModelService(program, lambda: tenants().store).add_to,
     }
-    asyncio.run(serve("trainer", front.host, front.port, services))
+    ranks.engine.lockstep.start_watchdog(s.hang_seconds)
+    chores = [asyncio.create_task(chore) for chore in (_beat(heartbeat), _ping(ranks), samplers.watch())]
+    await serve("trainer", s, services)
+    for tenant in tenants:
+        await tenant.autosave_all()
+    for chore in chores:
+        chore.cancel()
+    await ranks.dismiss()
 
 
-def _watch(child: Child, rank: int, stopping: threading.Event) -> None:
-    code = child.process.wait()
-    if not stopping.is_set():
-        _log.error("rank %d ended with code %d, so the trainer stops", rank, code)
-        os._exit(1)
+async def _answer_probes(s: TrainerSettings) -> None:
+    server = await serve_health(s.host, s.health_port or 0, health.aio.HealthServicer())
+    await server.wait_for_termination()
 
 
-def run(settings: RankSettings, front: FrontSettings, count: int) -> None:
-    """Be this process's rank. Without torchrun, that is rank 0, which starts the others."""
-    env = os.environ
-    launched = "TORCHELASTIC_RUN_ID" in env or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys()
-    rank, count = (int(env["RANK"]), int(env["WORLD_SIZE"])) if launched else (0, count)
-    place = (int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))) if launched else (0, count)
-    if rank:
-        return _join(_program(settings, *place), settings, rank, count, "env://").follow()
-    check_port(front.host, front.port)
-    clients = [SamplerClient(url, front.sampler_key, front.sampler_admin_key) for url in front.samplers]
+def run(s: TrainerSettings, rendezvous: str, heartbeat: Path | None) -> None:
+    if int(os.environ["RANK"]):
+        ranks = _join(s, rendezvous)
+        for number in (signal.SIGINT, signal.SIGTERM):  # torchrun tells every rank, and rank 0 needs all to drain
+            signal.signal(number, signal.SIG_IGN)
+        if s.health_port and os.environ.get("LOCAL_RANK") == "0":
+            threading.Thread(target=asyncio.run, args=(_answer_probes(s),), daemon=True).start()
+        return ranks.follow()
+    check(s)
+    samplers = Samplers(s)
     exit_on_signals()
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(_state_folder(front.state_dir))
-        program, rendezvous = _program(settings, *place), "env://"
-        if not launched:
-            # A file and the loopback interface: torch's default rendezvous listens on every interface.
-            rendezvous = f"file://{stack.enter_context(tempfile.TemporaryDirectory(prefix='samebits-'))}/rendezvous"
-            env.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-            stopping = threading.Event()
-            for other in range(1, count):
-                theirs = {**asdict(settings), "model": str(program.checkpoint.folder)}
-                child = Child(["-m", "trainer_service.launch", json.dumps([theirs, other, count, rendezvous])])
-                stack.callback(child.stop, 0)
-                threading.Thread(target=_watch, args=(child, other, stopping), daemon=True).start()
-            stack.callback(stopping.set)
-        return _serve(_join(program, settings, rank, count, rendezvous), front, folder, clients)
-
-
-def _follow(fields: dict[str, Any], rank: int, count: int, rendezvous: str) -> None:
-    log_to_stderr()
-    settings = RankSettings(**fields)
-    _join(_program(settings, rank, count), settings, rank, count, rendezvous).follow()
+    with _state_folder(s.state_dir) as folder:
+        return asyncio.run(_lead(_join(s, rendezvous), samplers, s, folder, heartbeat))
 
 
 if __name__ == "__main__":
-    _follow(*json.loads(sys.argv[1]))
+    fields, place, beat = json.loads(os.environ.pop(HANDOVER))
+    log_to_stderr(fields["log_format"])
+    with reported():
+        run(TrainerSettings(**fields), place, Path(beat))

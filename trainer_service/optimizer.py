@@ -1,7 +1,7 @@
 """The gradient contract: stage, commit, sum across ranks once, divide once, clip, and step with AdamW."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from samebits.errors import InvalidInputError, PreconditionError
+from samebits.program import Program
 from samebits_client import AdamParams
-from trainer_service.factors import SessionFactors
+from trainer_service.config import SessionConfig
+from trainer_service.factors import KINDS, SessionFactors, factor_shapes
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_NORM_PIECE = 1 << 24  # values that are widened to float64 at a time
 
 
 def check(adam: AdamParams) -> None:
@@ -26,6 +29,14 @@ def check(adam: AdamParams) -> None:
         raise InvalidInputError(f"eps must be at least 1e-37, not {adam.eps}: a zero gradient would give 0 / 0")
 
 
+def state_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[int, ...]]:
+    """Of all that a checkpoint holds: the factors, and `Optimizer.state`."""
+    shapes, parts = factor_shapes(config, program), config.trainable(program.sites)
+    keys = [f"{site}.{kind}" for sites in parts.values() for site in sites for kind in KINDS]
+    moments = {f"{key}.{name}": shapes[key] for key in keys for name in MOMENTS}
+    return {**shapes, **moments, **{f"{part}.step": () for part in parts}}
+
+
 class Optimizer:
     """A call's gradient is staged in the leaves' `.grad`, and counts only once it is committed."""
 
@@ -34,7 +45,7 @@ class Optimizer:
         self._sums: dict[bool, dict[str, Tensor]] = {}  # this rank's gradient, by whether the step divides it
         self._reached: set[str] = set()
         self._moments = {name: torch.zeros_like(factors.flat) for name in MOMENTS}
-        self._steps = {part: torch.zeros(()) for part in factors.keys}
+        self._steps = {part: factors.flat.new_zeros(()) for part in factors.keys}
         for key, tensor in self.state().items():
             if key in state:
                 tensor.copy_(state[key])
@@ -61,16 +72,23 @@ class Optimizer:
         self._reached.update(part for part in parts if part in self._factors.keys)
         self.discard()
 
-    def step(self, adam: AdamParams, tokens: int) -> float:
-        """Returns the gradient's norm before clipping. `tokens` is the count over all ranks."""
-        sums, reached, self._sums, self._reached = self._sums, self._reached, {}, set()
+    def step(self, adam: AdamParams, tokens: int, agree: Callable[[], None]) -> float:
+        """Returns the gradient's norm before clipping. `tokens` is the count over all ranks.
+
+        All memory is taken before the last `agree`, so a step that runs out of it can be tried again.
+        """
         self.discard()
-        gradient, *others = (self._factors.gather(own).div_(tokens if divided else 1) for divided, own in sums.items())
-        sums.clear()
+        gradient, *others = (
+            self._factors.gather(own).div_(tokens if divided else 1) for divided, own in self._sums.items()
+        )
         for other in others:
             gradient += other
+        agree()
         dist.all_reduce(gradient)  # the only sum of gradients across ranks
-        norm = torch.linalg.vector_norm(gradient, dtype=torch.float64).item()
+        pieces = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in gradient.split(_NORM_PIECE)]
+        norm = torch.linalg.vector_norm(torch.stack(pieces)).item()
+        agree()
+        reached, self._sums, self._reached = self._reached, {}, set()
         if not math.isfinite(norm) or (norm > 1e19 and not adam.grad_clip_norm):  # its square would overflow
             raise PreconditionError(
                 f"the gradient's norm is {norm}, so it was dropped; weights and moments are unchanged"
@@ -93,6 +111,7 @@ class Optimizer:
             beta2=adam.beta2,
             eps=adam.eps,
             weight_decay=adam.weight_decay,
+            fused=True,
             amsgrad=False,
             maximize=False,
         )

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,13 +12,14 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from samebits.errors import SamebitsError
+from samebits.errors import ExhaustedError, SamebitsError, exhaustion
 from samebits.kernels import select
+from samebits.serving import telemetry
 from trainer_service.data import Tensors
 from trainer_service.engine import Engine
+from trainer_service.lockstep import PeerFailedError, give_up
 
 T = TypeVar("T")
-_log = logging.getLogger(__name__)
 _IDLE = timedelta(days=3650)  # how long a rank may wait for its next operation
 
 
@@ -51,34 +50,51 @@ class Ranks:
         header, tensors = (part.numpy().tobytes() for part in buffer.split(sizes.tolist()))
         return json.loads(header), safetensors.torch.load(tensors)
 
+    def _act(self, operation: str, message: Message) -> tuple[Tensors, SamebitsError | None]:
+        """This rank's reply, or the reason that all ranks gave up."""
+        lockstep = self.engine.lockstep
+        try:
+            reply = getattr(self.engine, operation)(message.tensors, **message.arguments)
+            lockstep.agree()
+            return reply or {}, None
+        except PeerFailedError:
+            refusal: SamebitsError | None = ExhaustedError("a rank ran out of memory in this call; send less at once")
+        except Exception as error:
+            # Without its traceback, whose frames hold the memory.
+            refusal = error.with_traceback(None) if isinstance(error, SamebitsError) else exhaustion(error)
+            if refusal is None:
+                raise
+            lockstep.agree(failed=True)
+        self.engine.recover(operation)
+        return {}, refusal
+
     def follow(self) -> None:
         """The life of every rank but 0."""
-        while True:
-            (operation, arguments), tensors = self._receive(0)
-            try:
-                reply = getattr(self.engine, operation)(tensors, **arguments)
-            except SamebitsError:  # raised by all ranks alike; rank 0 reports it
-                reply = None
-            self._send(0, None, reply or {})
+        try:
+            while (request := self._receive(0))[0]:
+                (operation, arguments), tensors = request
+                self._send(0, None, self._act(operation, Message(tensors, arguments))[0])
+        except Exception:
+            give_up("the ranks are out of step", with_traceback=True)
 
     def _lead(self, operation: str, messages: Sequence[Message]) -> list[Tensors]:
-        refusal = None
         try:
-            for rank, message in enumerate(messages[1:], 1):
-                self._send(rank, [operation, message.arguments], message.tensors)
-            try:
-                own = getattr(self.engine, operation)(messages[0].tensors, **messages[0].arguments)
-            except SamebitsError as error:
-                own, refusal = None, error
-            replies = [own or {}, *(self._receive(rank)[1] for rank in range(1, self.count))]
-        except Exception:
-            if self.count == 1:
+            with self.engine.lockstep.watched(), telemetry.STEP_SECONDS.labels(operation).time():
+                for rank, message in enumerate(messages[1:], 1):
+                    self._send(rank, [operation, message.arguments], message.tensors)
+                own, refusal = self._act(operation, messages[0])
+                replies = [own, *(self._receive(rank)[1] for rank in range(1, self.count))]
+        except Exception as error:
+            if self.count == 1 and not isinstance(error, torch.AcceleratorError):  # after which CUDA stays broken
                 raise
-            _log.exception("the ranks are out of step, so the trainer stops")  # going on would hang in a collective
-            os._exit(1)
+            give_up("the ranks cannot go on", with_traceback=True)
         if refusal:
             raise refusal
         return replies
+
+    async def dismiss(self) -> None:
+        for rank in range(1, self.count):
+            await self.here(self._send, rank, None, {})
 
     async def here(self, job: Callable[..., T], *arguments: Any) -> T:
         """Run on rank 0 alone, between operations."""

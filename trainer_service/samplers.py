@@ -1,64 +1,150 @@
-"""The trainer's samplers: publishing to all of them, and sampling on the least busy."""
+"""The trainer's samplers: finding them, publishing to all, and sampling on the least busy of those that are up."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import replace
+import logging
+import socket
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
-from samebits.errors import PreconditionError, UnavailableError
-from samebits.kernels.rules import HASH_STEP
-from samebits.serving.adapter_store import AdapterStore
+import httpx
+
+from samebits.errors import PreconditionError, SamebitsError, UnavailableError
+from samebits.serving import telemetry
 from samebits.serving.sampler_client import Generated, Request, SamplerClient
-from samebits_client import Fingerprint, SamplingParams
+from samebits_client import Fingerprint
+from trainer_service.settings import TrainerSettings
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+_EVERY_ADDRESS = "dns+"  # before a URL: each address of its host is a sampler
+_WATCH_SECONDS = 2
 
 
-def _seed_of(sample: int, seed: int | None) -> int | None:
-    """Far from the small seeds that users count up by hand. The first sample keeps the given one."""
-    return None if seed is None else (seed + sample * HASH_STEP + 2**63) % 2**64 - 2**63
+class _Member:
+    def __init__(self, client: SamplerClient) -> None:
+        self.client, self.up, self.load = client, True, 0
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    def _mark(self, up: bool) -> None:
+        if up != self.up:
+            _log.warning(
+                "a sampler is %s", "up" if up else "down", extra={"fields": {"sampler": self.client.public_url}}
+            )
+        self.up = up
+        telemetry.SAMPLER_UP.labels(self.client.public_url).set(up)
+
+    async def run(self, work: Coroutine[Any, Any, T], load: int = 1) -> T:
+        self._calls.add(task := asyncio.create_task(work))
+        self.load += load
+        try:
+            await asyncio.wait([task])
+            if task.cancelled():
+                raise UnavailableError(f"the sampler at {self.client.public_url} has stopped answering")
+            result = task.result()
+        except UnavailableError:
+            self._mark(False)
+            raise
+        finally:
+            task.cancel()  # if our caller has gone, closing the connection makes SGLang drop the requests
+            self._calls.remove(task)
+            self.load -= load
+        self._mark(True)
+        return result
+
+    async def check(self, seconds: float) -> None:
+        """A request may rightly take minutes, so a hung sampler shows only in its silence to a small one."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self.client.request("GET", "/model_info")
+        except TimeoutError:
+            self._mark(False)
+            for task in self._calls:
+                task.cancel()
+        except SamebitsError:
+            self._mark(False)
+        else:
+            self._mark(True)
 
 
 class Samplers:
-    def __init__(self, clients: Sequence[SamplerClient], store: AdapterStore, fingerprint: Fingerprint) -> None:
-        self._load = dict.fromkeys(clients, 0)
-        self._store, self._fingerprint = store, fingerprint
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._settings, urls = settings, settings.sampler or []
+        self._names: dict[httpx.URL, set[str]] = {
+            httpx.URL(SamplerClient.normal_url(url.removeprefix(_EVERY_ADDRESS))): set()
+            for url in urls
+            if url.startswith(_EVERY_ADDRESS)
+        }
+        self._fixed = [SamplerClient.normal_url(url) for url in urls if not url.startswith(_EVERY_ADDRESS)]
+        self._members: dict[str, _Member] = {}
+        self._enrol()
+
+    def _enrol(self) -> None:
+        wanted, s = [*self._fixed, *(url for urls in self._names.values() for url in sorted(urls))], self._settings
+        for url in wanted:
+            if url not in self._members:
+                self._members[url] = _Member(SamplerClient(url, s.sampler_key, s.sampler_admin_key))
+        for url, member in list(self._members.items()):
+            if url not in wanted and not member.load:
+                telemetry.SAMPLER_UP.remove(self._members.pop(url).client.public_url)
+
+    async def _resolve(self) -> None:
+        for name in self._names:
+            try:
+                found = await asyncio.get_running_loop().getaddrinfo(name.host, None, type=socket.SOCK_STREAM)
+            except (OSError, UnicodeError):  # keep the last answer
+                continue
+            self._names[name] = {str(name.copy_with(host=entry[4][0])) for entry in found}
+        self._enrol()
+
+    async def watch(self) -> None:
+        """For the server's whole life."""
+        checks: dict[_Member, asyncio.Task[None]] = {}
+        while True:
+            await self._resolve()
+            checks = {member: task for member, task in checks.items() if not task.done()}
+            for member in self._members.values():
+                if member not in checks and (member.load or not member.up):
+                    checks[member] = asyncio.create_task(member.check(self._settings.sampler_timeout))
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def _everyone(self) -> list[_Member]:
+        if self._names and not self._members:
+            await self._resolve()
+            if not self._members:
+                raise UnavailableError(f"no sampler is found under {', '.join(name.host for name in self._names)}")
+        return list(self._members.values())
 
     async def publish(self, digest: str, data: bytes) -> None:
         """Returns once the adapter serves on every sampler that is up. The others get it when they are next used."""
-        results = await asyncio.gather(*(client.upload(digest, data) for client in self._load), return_exceptions=True)
+        everyone = await self._everyone()
+        uploads = [m.run(m.client.upload(digest, data)) for m in [m for m in everyone if m.up] or everyone]
+        results = await asyncio.gather(*uploads, return_exceptions=True)
         failures = [result for result in results if isinstance(result, BaseException)]
         for failure in failures:
             if len(failures) == len(results) or not isinstance(failure, UnavailableError):
                 raise failure
 
-    async def sample(
-        self, adapter: str, prompt: Sequence[int], count: int, params: SamplingParams, prompt_logprobs: bool
+    async def generate(
+        self, requests: Sequence[Request], read_adapter: Callable[[str], bytes], ours: Fingerprint
     ) -> list[Generated]:
-        if not self._load:
+        if not (candidates := await self._everyone()):
             raise PreconditionError("this trainer has no sampler; start it with --sampler URL")
-        if adapter:
-            self._store.use(adapter)
-        requests = [
-            Request(prompt, replace(params, seed=_seed_of(i, params.seed)), adapter, prompt_logprobs and i == 0)
-            for i in range(count)
-        ]
-        candidates = sorted(self._load, key=self._load.__getitem__)
         while True:
-            client = candidates.pop(0)
-            self._load[client] += count
+            candidates.remove(member := min(candidates, key=lambda m: (not m.up, m.load)))
             try:
-                results = await client.generate(requests, self._store.read)
+                results = await member.run(member.client.generate(requests, read_adapter), len(requests))
                 break
             except UnavailableError:
                 if not candidates:
                     raise
-            finally:
-                self._load[client] -= count
-        for rollout in (result.rollout for result in results):
-            if rollout.fingerprint and (differences := rollout.fingerprint.differences(self._fingerprint)):
+        url = member.client.public_url
+        for request, rollout in zip(requests, (result.rollout for result in results), strict=True):
+            if rollout.fingerprint and (differences := rollout.fingerprint.differences(ours)):
                 raise PreconditionError(
-                    f"program mismatch between the sampler at {client.public_url} and this trainer: its {differences}"
+                    f"program mismatch between the sampler at {url} and this trainer: its {differences}"
                 )
-            if rollout.adapter_digest != adapter:
+            if rollout.adapter_digest != request.adapter:
                 raise PreconditionError(
-                    f"version mismatch: the sampler at {client.public_url} used the adapter '{rollout.adapter_digest}'"
+                    f"version mismatch: the sampler at {url} used the adapter '{rollout.adapter_digest}'"
                 )
         return results

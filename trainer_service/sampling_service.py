@@ -1,6 +1,7 @@
 """SamplingService."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 
 from samebits.errors import InvalidInputError
 from samebits.hub import has_tokenizer
-from samebits.serving import checks
+from samebits.kernels.rules import HASH_STEP
+from samebits.serving import checks, telemetry
 from samebits.serving.adapter_store import AdapterStore
+from samebits.serving.sampler_client import Request
 from samebits_client import SamplingParams
 from samebits_client.v1 import sampling_pb2 as pb
 from samebits_client.v1 import sampling_pb2_grpc
@@ -20,10 +23,19 @@ from trainer_service.samplers import Samplers
 MAX_SAMPLES = 1024
 
 
+def _seed_of(sample: int, seed: int | None) -> int | None:
+    """Far from the small seeds that users count up by hand. The first sample keeps the given one."""
+    return None if seed is None else (seed + sample * HASH_STEP + 2**63) % 2**64 - 2**63
+
+
 class SamplingService:
-    def __init__(self, ranks: Ranks, samplers: Samplers, store: AdapterStore) -> None:
+    def __init__(
+        self, ranks: Ranks, samplers: Samplers, store: Callable[[], AdapterStore], longest: int | None
+    ) -> None:
+        """`store` gives the caller's. `longest` is a limit on sequences that the samplers do not know."""
         self._ranks, self._samplers, self._store, self._program = ranks, samplers, store, ranks.engine.program
-        self._adapter = lru_cache(2)(store.get)
+        self._adapter, self._capped = lru_cache(2)(AdapterStore.get), longest is not None
+        self._throughput = telemetry.Throughput("sample")
 
     def add_to(self: Any, server: Any) -> None:
         sampling_pb2_grpc.add_SamplingServiceServicer_to_server(self, server)
@@ -49,7 +61,7 @@ class SamplingService:
         stop: list[str | int] = [*request.stop_strings, *request.stop_token_ids]
         return replace(
             params,
-            max_tokens=limit,
+            max_tokens=limit or (model.context_length - given if self._capped else None),
             stop=stop,
             ignore_eos=request.ignore_eos,
             record_kept_sets=request.record_kept_sets,
@@ -57,9 +69,20 @@ class SamplingService:
 
     async def Sample(self, request: pb.SampleRequest, context: object) -> pb.SampleResponse:
         params = self._parameters(request)
-        results = await self._samplers.sample(
-            request.adapter_digest, request.prompt_ids, request.num_samples, params, request.include_prompt_logprobs
-        )
+        store, adapter = self._store(), request.adapter_digest
+        if adapter:
+            store.use(adapter)
+        requests = [
+            Request(
+                request.prompt_ids,
+                replace(params, seed=_seed_of(i, params.seed)),
+                adapter,
+                request.include_prompt_logprobs and i == 0,
+            )
+            for i in range(request.num_samples)
+        ]
+        results = await self._samplers.generate(requests, store.read, self._program.fingerprint)
+        self._throughput.add(sum(len(result.rollout.tokens) for result in results))
         return pb.SampleResponse(
             rollouts=[result.rollout.to_proto() for result in results],
             prompt_logprobs=results[0].prompt_logprobs,
@@ -71,8 +94,8 @@ class SamplingService:
         checks.length("tokens", len(request.tokens), 2, model.context_length + 1)
         tokens = torch.from_numpy(checks.token_ids("tokens", request.tokens, model.vocabulary))
         if request.adapter_digest:
-            self._store.use(request.adapter_digest)
-            adapter = await asyncio.to_thread(self._adapter, request.adapter_digest)
+            self._store().use(request.adapter_digest)
+            adapter = await asyncio.to_thread(self._adapter, self._store(), request.adapter_digest)
         # Rank 0 scores; the others only lend their shards of the weights.
         others = [Message({"tokens": tokens[:2]})] * (self._ranks.count - 1)
         reply = (await self._ranks.each("score", [Message({"tokens": tokens}, {"adapter": adapter}), *others]))[0]

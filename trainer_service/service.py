@@ -7,21 +7,21 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from samebits.errors import InvalidInputError, NotFoundError, PreconditionError
+from samebits.errors import InvalidInputError, PreconditionError
 from samebits.serving import checks
-from samebits.serving.adapter_store import AdapterStore
 from samebits_client import AdamParams
 from samebits_client.v1 import trainer_pb2 as pb
 from samebits_client.v1 import trainer_pb2_grpc
 from trainer_service import checkpoints, data, optimizer
 from trainer_service.calls import Turn
-from trainer_service.checkpoints import Checkpoints, State
+from trainer_service.checkpoints import State
 from trainer_service.config import DEFAULT_ALPHA, SessionConfig, refuse_dropout
 from trainer_service.factors import KINDS, factor_shapes
 from trainer_service.objectives import Loss
 from trainer_service.ranks import Ranks
 from trainer_service.samplers import Samplers
 from trainer_service.sessions import Session, Work
+from trainer_service.tenants import Tenant
 
 T = TypeVar("T")
 
@@ -46,37 +46,37 @@ def _describe(session: Session) -> pb.Session:
     fields = asdict(session.config)
     reduction = pb.LOSS_REDUCTION_TOKEN_MEAN if fields.pop("token_mean") else pb.LOSS_REDUCTION_SUM
     return pb.Session(
-        session_id=session.id, config=pb.SessionConfig(**fields, loss_reduction=reduction), step=session.step
+        session_id=session.id,
+        config=pb.SessionConfig(**fields, loss_reduction=reduction),
+        step=session.step,
+        interrupted=session.interrupted,
+        incarnation=session.incarnation,
     )
 
 
 class TrainerService:
-    def __init__(
-        self, ranks: Ranks, samplers: Samplers, store: AdapterStore, saved: Checkpoints, token_budget: int
-    ) -> None:
-        self._ranks, self._samplers, self._store, self._saved = ranks, samplers, store, saved
-        self._program, self._token_budget = ranks.engine.program, token_budget
-        self._sessions: dict[str, Session] = {}
-        self._creations: dict[str, asyncio.Task[Session]] = {}  # by idempotency key
+    def __init__(self, ranks: Ranks, samplers: Samplers, tenant: Callable[[], Tenant]) -> None:
+        """`tenant` gives the caller's."""
+        self._ranks, self._samplers, self._tenant, self._program = ranks, samplers, tenant, ranks.engine.program
 
     def add_to(self: Any, server: Any) -> None:
         trainer_pb2_grpc.add_TrainerServiceServicer_to_server(self, server)
 
-    def _session(self, session_id: str) -> Session:
-        if session_id not in self._sessions:
-            raise NotFoundError(f"there is no session '{session_id}': it was closed, or the trainer has restarted")
-        return self._sessions[session_id]
+    async def _in_turn(self, request: Any, work: Callable[[Session, Turn], Awaitable[T]], any_state: bool = False) -> T:
+        call, tenant = request.call, self._tenant()
 
-    async def _in_turn(self, request: Any, work: Callable[[Session, Turn], Awaitable[T]]) -> T:
-        call = request.call
+        def session() -> Session:
+            found = tenant.find(call.session_id)
+            if not any_state:
+                found.admit(call.incarnation)
+            return found
+
         # The session is looked up again in turn, since an earlier call may close it.
-        queue = self._session(call.session_id).calls
-        return await queue.run(
-            type(request).__name__, call.call_id, call.after, lambda turn: work(self._session(call.session_id), turn)
-        )
+        kind = type(request).__name__
+        return await session().calls.run(kind, call.call_id, call.after, lambda turn: work(session(), turn))
 
     def _load(self, path: str, with_optimizer: bool) -> State:
-        state = self._saved.load(path)
+        state = self._tenant().saved.load(path)
         factors = {key: state.tensors[key] for key in factor_shapes(state.config, self._program)}
         return state if with_optimizer else State(state.config, 0, factors)
 
@@ -87,7 +87,7 @@ class TrainerService:
             raise InvalidInputError("with_optimizer needs a checkpoint_path")
         config, tensors = _config(request.config), {}
         if request.adapter_digest:
-            adapter = self._store.get(request.adapter_digest)
+            adapter = self._tenant().store.get(request.adapter_digest)
             config = replace(
                 config,
                 rank=adapter.rank,
@@ -103,33 +103,28 @@ class TrainerService:
         config.check(self._program.sites)
         return State(config, 0, tensors)
 
-    async def _create(self, request: pb.CreateSessionRequest, key: str) -> Session:
-        try:
-            state = await asyncio.to_thread(self._starting_state, request)
-            session = Session(secrets.token_hex(8), state.config, self._ranks, self._token_budget)
-            await session.open(state.tensors, state.step)
-        except BaseException:
-            del self._creations[key]
-            raise
-        self._sessions[session.id] = session
-        return session
-
     async def CreateSession(self, request: pb.CreateSessionRequest, context: object) -> pb.CreateSessionResponse:
-        if (key := request.idempotency_key or secrets.token_hex()) not in self._creations:
-            self._creations[key] = asyncio.create_task(self._create(request, key))
-        return pb.CreateSessionResponse(session=_describe(await asyncio.shield(self._creations[key])))
+        key = request.idempotency_key or secrets.token_hex()
+        session = await self._tenant().create(key, partial(self._starting_state, request))
+        return pb.CreateSessionResponse(session=_describe(session))
 
     async def ListSessions(self, request: pb.ListSessionsRequest, context: object) -> pb.ListSessionsResponse:
-        return pb.ListSessionsResponse(sessions=map(_describe, self._sessions.values()))
+        return pb.ListSessionsResponse(sessions=map(_describe, self._tenant().sessions.values()))
+
+    async def ResumeSession(self, request: pb.ResumeSessionRequest, context: object) -> pb.ResumeSessionResponse:
+        async def resume(session: Session, turn: Turn) -> pb.ResumeSessionResponse:
+            if session.interrupted:
+                await self._tenant().resume(session)
+            return pb.ResumeSessionResponse(session=_describe(session))
+
+        return await self._in_turn(request, resume, any_state=True)
 
     async def CloseSession(self, request: pb.CloseSessionRequest, context: object) -> pb.CloseSessionResponse:
         async def close(session: Session, turn: Turn) -> pb.CloseSessionResponse:
-            del self._sessions[session.id]
-            self._creations = {key: t for key, t in self._creations.items() if not (t.done() and t.result() is session)}
-            await session.close()
+            await self._tenant().close(session)
             return pb.CloseSessionResponse()
 
-        return await self._in_turn(request, close)
+        return await self._in_turn(request, close, any_state=True)
 
     def _work(self, m: pb.Work, session: Session, backward: bool) -> Work:
         options = {
@@ -175,19 +170,20 @@ class TrainerService:
         async def step(session: Session, turn: Turn) -> pb.OptimStepResponse:
             adam = AdamParams(**{field.name: value for field, value in request.adam.ListFields()})
             optimizer.check(adam)
-            return pb.OptimStepResponse(metrics=await session.optim_step(adam))
+            metrics = await session.optim_step(adam)
+            return pb.OptimStepResponse(metrics=metrics | await self._tenant().autosave(session))
 
         return await self._in_turn(request, step)
 
     async def Publish(self, request: pb.PublishRequest, context: object) -> pb.PublishResponse:
         async def publish(session: Session, turn: Turn) -> pb.PublishResponse:
             if path := request.name and checkpoints.path_of(session.id, checkpoints.SAMPLER, request.name):
-                self._saved.check_free(path)
+                self._tenant().saved.check_free(path)
             adapter = await session.export()
             file = await asyncio.to_thread(adapter.to_bytes, self._program.name)
             await self._samplers.publish(adapter.digest, file)
-            name = partial(self._saved.name_export, path, session.step, adapter.digest) if path else None
-            await asyncio.to_thread(self._store.put, adapter.digest, file, name)
+            name = partial(self._tenant().saved.name_export, path, session.step, adapter.digest) if path else None
+            await asyncio.to_thread(self._tenant().store.put, adapter.digest, file, name)
             return pb.PublishResponse(adapter_digest=adapter.digest, path=path)
 
         return await self._in_turn(request, publish)
@@ -196,10 +192,8 @@ class TrainerService:
         async def save(session: Session, turn: Turn) -> pb.SaveStateResponse:
             path = checkpoints.path_of(session.id, checkpoints.TRAINING, request.name)
             if not request.overwrite:
-                self._saved.check_free(path)
-            entry = await asyncio.to_thread(
-                self._saved.save, path, State(session.config, session.step, await session.state())
-            )
+                self._tenant().saved.check_free(path)
+            entry = await self._tenant().save(session, path)
             return pb.SaveStateResponse(checkpoint=pb.Checkpoint(**asdict(entry)))
 
         return await self._in_turn(request, save)
@@ -224,17 +218,17 @@ class TrainerService:
                     f"{request.path} and this session differ in {differing[0]}; create a session from it instead"
                 )
             await session.open(state.tensors, state.step)
+            await self._tenant().autosave(session, now=True)
             return pb.LoadStateResponse(session=_describe(session))
 
         return await self._in_turn(request, load)
 
     async def ListCheckpoints(self, request: pb.ListCheckpointsRequest, context: object) -> pb.ListCheckpointsResponse:
-        entries = await asyncio.to_thread(self._saved.entries)
-        wanted = [e for e in entries if request.session_id in ("", e.path.split("/")[2])]
-        return pb.ListCheckpointsResponse(checkpoints=[pb.Checkpoint(**asdict(entry)) for entry in wanted])
+        entries = await asyncio.to_thread(self._tenant().saved.entries, session_id=request.session_id)
+        return pb.ListCheckpointsResponse(checkpoints=[pb.Checkpoint(**asdict(entry)) for entry in entries])
 
     async def DeleteCheckpoint(
         self, request: pb.DeleteCheckpointRequest, context: object
     ) -> pb.DeleteCheckpointResponse:
-        await asyncio.to_thread(self._saved.delete, request.path)
+        await asyncio.to_thread(self._tenant().saved.delete, request.path)
         return pb.DeleteCheckpointResponse()

@@ -1,12 +1,15 @@
 """A session as rank 0 sees it: it plans the work, and keeps the counts that span ranks and calls."""
 
 import asyncio
+import contextlib
+import secrets
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from samebits.adapters import Adapter
-from samebits.batch import pack
-from samebits.errors import InvalidInputError, PreconditionError
+from samebits.batch import TOKEN_BUDGETS, pack
+from samebits.errors import ExhaustedError, InvalidInputError, PreconditionError, RestoredError
+from samebits.serving import telemetry
 from samebits_client import AdamParams
 from trainer_service import data, metrics
 from trainer_service.calls import CallQueue, Turn
@@ -14,6 +17,9 @@ from trainer_service.config import LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
 from trainer_service.data import Tensors
 from trainer_service.objectives import Loss
 from trainer_service.ranks import Message, Ranks
+
+_THROUGHPUT = {False: telemetry.Throughput("forward"), True: telemetry.Throughput("forward_backward")}
+_COUNTERS = {"sampled_tokens:sum": telemetry.COMPARED, "differing_tokens:sum": telemetry.DIFFERING}
 
 
 @dataclass(frozen=True)
@@ -40,20 +46,31 @@ class _Batch:
 
 
 class Session:
-    def __init__(self, session_id: str, config: SessionConfig, ranks: Ranks, token_budget: int) -> None:
+    def __init__(self, session_id: str, config: SessionConfig, ranks: Ranks, token_budget: int | None) -> None:
         self.id, self.config, self.calls = session_id, config, CallQueue()
-        self._ranks, self._token_budget = ranks, token_budget
+        self._ranks, self._token_budget = ranks, token_budget or TOKEN_BUDGETS[ranks.engine.program.kernels.device.type]
         self._batch: _Batch | None = None
         self._tokens: int | None = None  # what the next step divides by; None while there is no gradient
-        self.step = 0
+        self.step, self.interrupted, self.incarnation = 0, False, secrets.token_hex(4)
+        self.saved_step: int | None = None  # of its newest checkpoint
         self.digests: set[str] = set()  # adapters known to give the bits of the present factors
+
+    def admit(self, incarnation: str) -> None:
+        """No call is applied to a state other than the one that its caller believes in."""
+        if self.interrupted or incarnation not in ("", self.incarnation):
+            raise RestoredError(
+                f"the trainer restarted, and the session {self.id} went back to a checkpoint. It is now at step"
+                f" {self.step}: resume it, and go on from there",
+                self.step,
+            )
 
     async def open(self, tensors: Tensors, step: int = 0) -> None:
         await self._ranks.all("open", tensors, session=self.id, config=asdict(self.config))
         self._batch, self._tokens, self.step = None, None, step
         self.digests = set() if tensors else {""}
         if tensors:
-            await self.export()
+            with contextlib.suppress(RuntimeError, MemoryError):  # it is open now, and the digest only serves a metric
+                await self.export()
 
     async def close(self) -> None:
         await self._ranks.all("close", session=self.id)
@@ -94,6 +111,7 @@ class Session:
             batch.datums += len(work.datums)
             if not work.loss.objective.critic:
                 metrics.merge(batch.metrics, {"stale_tokens:sum": work.stale_tokens})
+                telemetry.STALE.inc(work.stale_tokens)
             if work.backward and not work.more and (tokens := int(batch.metrics["tokens:sum"])):
                 divided = work.loss.objective.divided and self.config.token_mean
                 await self._ranks.all("commit", session=self.id, parts=parts, divided=divided)
@@ -123,7 +141,10 @@ class Session:
             batches = [data.join([work.datums[i] for i in group]) for group in own]
             batches += [data.filler(work.datums[0])] * (count - len(own))
             replies = await self._ranks.each("run", [Message(tensors, arguments) for tensors in batches])
+            _THROUGHPUT[work.backward].add(sum(lengths[i] for group in own for i in group))
             for group, reply in zip(own, replies, strict=False):
+                for name, counter in _COUNTERS.items():
+                    counter.inc(float(reply.get(name, 0)))
                 metrics.merge(batch.metrics, {name: value.item() for name, value in reply.items() if ":" in name})
                 for name in (name for name in reply if ":" not in name):
                     for index, piece in zip(group, reply[name].split([lengths[i] for i in group]), strict=True):
@@ -134,7 +155,11 @@ class Session:
         await self._drop_batch()
         tokens, self._tokens, norm = self._tokens, None, 0.0
         if tokens is not None:
-            norm = (await self._ranks.all("step", session=self.id, adam=asdict(adam), tokens=tokens))["norm"].item()
+            try:
+                norm = (await self._ranks.all("step", session=self.id, adam=asdict(adam), tokens=tokens))["norm"].item()
+            except ExhaustedError:
+                self._tokens = tokens  # the gradient is still there
+                raise
             self.step += 1
             self.digests = set()
         return {"grad_norm": norm, "tokens": tokens or 0, "step": self.step}

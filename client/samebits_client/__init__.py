@@ -1,7 +1,8 @@
 """The samebits SDK. It follows Tinker's names and habits, and needs no torch."""
 
 from samebits_client.advantages import compute_skip_observation_gae, explained_variance
-from samebits_client.connection import APIFuture, ServiceError
+from samebits_client.channel import Tls
+from samebits_client.connection import APIFuture, ServiceError, SessionRestoredError
 from samebits_client.data import Datum, ModelInput, SampledSpan, TensorData
 from samebits_client.parity import ParityClient, Replayed, ReplayResult
 from samebits_client.rollouts import Fingerprint, Rollout, SamplingParams, episode_to_datum
@@ -29,7 +30,9 @@ __all__ = [
     "SamplingParams",
     "ServiceClient",
     "ServiceError",
+    "SessionRestoredError",
     "TensorData",
+    "Tls",
     "TrainingClient",
     "Verdict",
     "compute_skip_observation_gae",

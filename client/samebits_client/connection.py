@@ -14,18 +14,21 @@ import grpc
 from google.protobuf.message import Message
 
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, from_chunks, to_chunks
+from samebits_client.channel import Tls, open_channel
 from samebits_client.v1 import model_pb2, model_pb2_grpc
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 P = ParamSpec("P")
 
-MAX_MESSAGE_BYTES = 256 << 20
+REQUEST_ID_KEY, STEP_KEY = "x-request-id", "samebits-step"  # in gRPC metadata
 SPLIT_BYTES = 16 << 20  # a batch larger than this is sent as several calls
 
 
 class ServiceError(grpc.RpcError):
     """A call failed. `code()` is its gRPC status, and `details()` the server's message."""
+
+    request_id = ""  # under which the server logged it
 
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
         super().__init__(f"{code.name}: {details}")
@@ -36,6 +39,21 @@ class ServiceError(grpc.RpcError):
 
     def details(self) -> str:
         return self._details
+
+
+class SessionRestoredError(ServiceError):
+    """The trainer restarted, and the session is back at the checkpoint of `step`. `resume()` goes on from there."""
+
+    step: int
+
+
+def service_error(error: grpc.RpcError) -> ServiceError:
+    trailing: dict[str, Any] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]
+    ours = (SessionRestoredError if STEP_KEY in trailing else ServiceError)(error.code(), error.details() or "")
+    ours.request_id = trailing.get(REQUEST_ID_KEY, "")
+    if isinstance(ours, SessionRestoredError):
+        ours.step = int(trailing[STEP_KEY])
+    return ours
 
 
 class APIFuture(Generic[T]):
@@ -101,12 +119,22 @@ def split(messages: Iterable[M]) -> Iterator[list[M]]:
 
 
 class Connection:
-    """A channel to one server. A call that finds it unavailable is retried for `retry_seconds`."""
+    """A channel to one server. A call that finds it unavailable is retried for `retry_seconds`.
 
-    def __init__(self, address: str, retry_seconds: float = 30.0) -> None:
+    `token` and `tls` come from the environment by default. `timeout` is each call's deadline, in seconds.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        retry_seconds: float = 30.0,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float | None = None,
+    ) -> None:
         self.address, self._retry_seconds = address, retry_seconds
-        options = {"grpc.max_receive_message_length": -1, "grpc.max_reconnect_backoff_ms": 1000}
-        self.channel = grpc.insecure_channel(address, list(options.items()))
+        self.channel = open_channel(address, token, tls, timeout)
         self._models = model_pb2_grpc.ModelServiceStub(self.channel)
         self._pool = ThreadPoolExecutor(256, "samebits")
         self._tokenizer: Any = None
@@ -119,7 +147,7 @@ class Connection:
             except grpc.RpcError as error:
                 give_up = give_up or time.monotonic() + self._retry_seconds
                 if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() >= give_up:
-                    raise ServiceError(error.code(), error.details() or "") from None
+                    raise service_error(error) from None
             time.sleep(pause)
             pause = min(2 * pause, 1.0)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from samebits_client.connection import APIFuture, Connection, ServiceError, awaited, split
+from samebits_client.connection import APIFuture, Connection, awaited, service_error, split
 from samebits_client.rollouts import Fingerprint, Rollout
 from samebits_client.v1 import gate_pb2, gate_pb2_grpc, parity_pb2, parity_pb2_grpc
 from samebits_client.verdict import Verdict
@@ -67,6 +67,6 @@ class ParityClient(Connection):
         try:
             yield from gate_pb2_grpc.GateServiceStub(self.channel).Gate(request)
         except grpc.RpcError as error:
-            raise ServiceError(error.code(), error.details() or "") from None
+            raise service_error(error) from None
 
     replay_async = awaited(replay)

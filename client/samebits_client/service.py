@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from samebits_client.channel import Tls
 from samebits_client.connection import Connection, ServiceError, threaded
 from samebits_client.sampling import SamplingClient
 from samebits_client.training import TrainingClient
@@ -16,8 +17,16 @@ _REDUCTIONS = {"token_mean": pb.LOSS_REDUCTION_TOKEN_MEAN, "sum": pb.LOSS_REDUCT
 
 
 class ServiceClient(Connection):
-    def __init__(self, address: str = "localhost:50051", retry_seconds: float = 30.0) -> None:
-        super().__init__(address, retry_seconds)
+    def __init__(
+        self,
+        address: str = "localhost:50051",
+        retry_seconds: float = 30.0,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(address, retry_seconds, token=token, tls=tls, timeout=timeout)
         self._stub = trainer_pb2_grpc.TrainerServiceStub(self.channel)
 
     def _create(self, **fields: Any) -> TrainingClient:

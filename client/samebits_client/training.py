@@ -43,12 +43,15 @@ class TrainingClient:
 
     def __init__(self, connection: Connection, session: pb.Session) -> None:
         self._connection, self.session_id, self.config = connection, session.session_id, session.config
+        self._incarnation = session.incarnation
         self._stub = trainer_pb2_grpc.TrainerServiceStub(connection.channel)
         self._queue = ThreadPoolExecutor(1, "samebits-session")
 
     def _send(self, rpc: Callable[[Any], T], request: Any) -> T:
         # The id makes a retry safe: the server applies a call once.
-        request.call.CopyFrom(pb.Call(session_id=self.session_id, call_id=uuid.uuid4().hex))
+        request.call.CopyFrom(
+            pb.Call(session_id=self.session_id, call_id=uuid.uuid4().hex, incarnation=self._incarnation)
+        )
         return self._connection.call(rpc, request)
 
     def _enqueue(self, job: Callable[..., T], *args: Any) -> APIFuture[T]:
@@ -134,6 +137,16 @@ class TrainingClient:
     def get_tokenizer(self) -> Any:
         return self._connection.get_tokenizer()
 
+    def resume(self) -> int:
+        """After a `SessionRestoredError`: accept the checkpoint, and return its step. Calls made before this fail."""
+
+        def job() -> int:
+            session = self._send(self._stub.ResumeSession, pb.ResumeSessionRequest()).session
+            self._incarnation = session.incarnation
+            return session.step
+
+        return self._enqueue(job).result()
+
     def close(self) -> None:
         """Free the session on the server, after its queued calls."""
         self._enqueue(self._send, self._stub.CloseSession, pb.CloseSessionRequest()).result()
@@ -149,6 +162,7 @@ class TrainingClient:
     save_state_async = queued(save_state)
     load_state_async = queued(load_state)
     load_state_with_optimizer_async = queued(load_state_with_optimizer)
+    resume_async = threaded(resume)
     close_async = threaded(close)
 
 

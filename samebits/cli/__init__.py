@@ -1,14 +1,15 @@
 """The `samebits` command. Each service adds its own commands through the entry-point group `samebits.commands`."""
 
+import os
 import sys
 from importlib.metadata import entry_points, version
 from typing import Annotated
 
 import typer
 
-from samebits.errors import SamebitsError
-from samebits.options import Host, Model, Port
-from samebits.processes import log_to_stderr
+from samebits.errors import reported
+from samebits.logs import log_to_stderr
+from samebits.options import AllowUnauthenticated, Host, Model, Port, SamplerAdminKey, SamplerKey, add_serve
 from samebits_client import ServiceError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -29,18 +30,39 @@ def _root(
     """A LoRA trainer and a parity service whose logprobs equal SGLang's bit for bit."""
 
 
-@sampler.command("serve")
 def serve_sampler(
     model: Model,
     port: Port = 30000,
     host: Host = "127.0.0.1",
     adapter: Annotated[list[str] | None, typer.Option(metavar="NAME=DIR", help="A PEFT adapter to load.")] = None,
     flags: Annotated[list[str] | None, typer.Argument(metavar="[-- SGLANG_FLAGS]", help="SGLang's own flags.")] = None,
+    api_key: SamplerKey = None,
+    admin_key: SamplerAdminKey = None,
+    allow_unauthenticated: AllowUnauthenticated = False,
 ) -> None:
     """Start SGLang with the plugin."""
     from samebits.sglang_plugin.launcher import serve
 
-    raise typer.Exit(serve(model, host, port, adapter or (), flags or ()))
+    raise typer.Exit(serve(model, host, port, adapter or (), flags or (), (api_key, admin_key), allow_unauthenticated))
+
+
+add_serve(sampler, serve_sampler)
+
+
+@app.command()
+def setup() -> None:
+    """Fetch the parts of SGLang that the plugin needs, beside this environment."""
+    from samebits.sglang_plugin.setup import install
+
+    print(f"SGLang is ready, in {install()}")
+
+
+@app.command()
+def doctor() -> None:
+    """Report versions, devices and what is missing. Exits 1 if something is."""
+    from samebits.cli.doctor import run
+
+    raise typer.Exit(run())
 
 
 @app.command()
@@ -49,21 +71,18 @@ def demo(
     steps: Annotated[int, typer.Option(min=1, help="How many RL steps to take.")] = 8,
 ) -> None:
     """Start all three services, and run a short RL loop that compares every logprob."""
+    from samebits.sglang_plugin.setup import install
+
+    if (python := install("peft")) != sys.executable:
+        os.execv(python, [python, "-P", "-m", "samebits.cli", "demo", f"--model={model}", f"--steps={steps}"])
     from samebits.cli.demo import run
 
     raise typer.Exit(run(model, steps))
 
 
 def main() -> None:
-    """Exits 2 on any error, since 1 means a mismatch."""
     log_to_stderr()
     for entry in entry_points(group="samebits.commands"):
         entry.load()(app)
-    try:
+    with reported(ServiceError):
         app(prog_name="samebits")
-    except (SamebitsError, ServiceError, OSError) as error:
-        print(f"samebits: {error}", file=sys.stderr)
-        sys.exit(2)
-    except Exception:
-        sys.excepthook(*sys.exc_info())
-        sys.exit(2)

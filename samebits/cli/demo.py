@@ -1,6 +1,5 @@
 """`samebits demo`: a short RL loop through all three services, with every logprob compared."""
 
-import importlib.util
 import tempfile
 import time
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from samebits.errors import InvalidInputError, PreconditionError
+from samebits.errors import InvalidInputError
 from samebits.hub import has_tokenizer, model_folder
 from samebits.processes import exit_on_signals
 from samebits.stack import Stack, wait_for
@@ -131,8 +130,6 @@ def _train(
 
 
 def run(model: str, steps: int) -> int:
-    if importlib.util.find_spec("peft") is None:
-        raise PreconditionError("the demo compares with PEFT, which is not installed: pip install peft")
     exit_on_signals()
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"Fetching {model}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from samebits.errors import InvalidInputError
 from samebits.sampling import Sampling
@@ -27,7 +27,7 @@ def token_ids(field: str, values: Sequence[int], vocabulary: int, also: int | No
     return array
 
 
-def finite(field: str, values: Sequence[float]) -> NDArray[np.float32]:
+def finite(field: str, values: ArrayLike) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
         array = np.array(values, np.float32)
     if (bad := np.flatnonzero(~np.isfinite(array))).size:
@@ -50,6 +50,7 @@ def hidden_states(r: Rollout, width: int) -> None:
     if r.tokens and (r.hidden_states is None or np.shape(r.hidden_states) != (len(r.tokens), width)):
         found = "is missing" if r.hidden_states is None else f"has shape {list(np.shape(r.hidden_states))}"
         raise InvalidInputError(f"hidden_states {found}; head-only replay needs {len(r.tokens)} rows of {width}")
+    finite("hidden_states", np.ravel(r.hidden_states) if r.tokens else ())
 
 
 def rollout(r: Rollout, vocabulary: int, context: int) -> None:

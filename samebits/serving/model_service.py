@@ -1,11 +1,11 @@
 """ModelService, which both servers have."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from samebits import adapters
-from samebits.errors import InvalidInputError, NotFoundError
+from samebits.errors import ExhaustedError, InvalidInputError, NotFoundError
 from samebits.hub import TOKENIZER_FILES, has_tokenizer
 from samebits.program import Program
 from samebits.serving.adapter_store import AdapterStore
@@ -17,7 +17,9 @@ MAX_ADAPTER_BYTES = 8 << 30
 
 
 class ModelService:
-    def __init__(self, program: Program, store: AdapterStore) -> None:
+    """`store` gives the caller's."""
+
+    def __init__(self, program: Program, store: Callable[[], AdapterStore]) -> None:
         self._program, self._store = program, store
         self._description = pb.GetModelResponse(
             name=program.name,
@@ -51,7 +53,7 @@ class ModelService:
             chunks.append(request.chunk)
             size += len(request.chunk.data) + len(request.chunk.name) + 1
             if size > MAX_ADAPTER_BYTES:
-                raise InvalidInputError(f"the adapter is over the limit of {MAX_ADAPTER_BYTES >> 30} GiB")
+                raise ExhaustedError(f"the adapter is over the limit of {MAX_ADAPTER_BYTES >> 30} GiB")
 
         def store() -> str:
             files = from_chunks(chunks)
@@ -60,7 +62,7 @@ class ModelService:
                     f"an adapter is the files {CONFIG_FILE} and {WEIGHTS_FILE}, not {sorted(files)}"
                 )
             adapter = adapters.parse(files[WEIGHTS_FILE], files[CONFIG_FILE], self._program)
-            return self._store.put(adapter.digest, adapter.to_bytes(self._program.name))
+            return self._store().put(adapter.digest, adapter.to_bytes(self._program.name))
 
         return pb.UploadAdapterResponse(adapter_digest=await asyncio.to_thread(store))
 
@@ -68,7 +70,7 @@ class ModelService:
         self, request: pb.DownloadAdapterRequest, context: object
     ) -> AsyncIterator[pb.DownloadAdapterResponse]:
         def files() -> dict[str, bytes]:
-            adapter, name = self._store.get(request.adapter_digest), self._program.name
+            adapter, name = self._store().get(request.adapter_digest), self._program.name
             return {CONFIG_FILE: adapter.config(name).encode(), WEIGHTS_FILE: adapter.to_bytes(name)}
 
         for chunk in to_chunks(await asyncio.to_thread(files)):

@@ -1,77 +1,58 @@
-"""A gRPC server with health checks and reflection, which turns our errors into statuses."""
+"""A gRPC server with health checks, reflection and metrics, which drains when it is told to stop."""
 
 import asyncio
 import gc
 import logging
 import signal
-import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import grpc
+import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from samebits import errors
-from samebits_client.connection import MAX_MESSAGE_BYTES
+from samebits.serving.access import Access, check_port
+from samebits.serving.interceptor import Interceptor
+from samebits.serving.settings import ServerSettings
 
 _log = logging.getLogger(__name__)
-_STATUSES = {
-    errors.InvalidInputError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
-    errors.AlreadyExistsError: grpc.StatusCode.ALREADY_EXISTS,
-    errors.PreconditionError: grpc.StatusCode.FAILED_PRECONDITION,
-    errors.DamagedError: grpc.StatusCode.DATA_LOSS,
-    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
-}
-_LONGEST_MESSAGE = 1200  # characters; a status must fit in a client's metadata limit
-_GRACE_SECONDS = 2
+_CTRL_C_SECONDS = 2
+
+Services = Mapping[str, Callable[[Any], None]]  # each short service name, and the function that adds it to a server
 
 
-async def _abort(context: grpc.aio.ServicerContext[Any, Any], error: Exception) -> None:
-    code = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), None)
-    if code is None:
-        _log.error("a call failed", exc_info=error)
-    message = str(error) if code else f"{type(error).__name__}: {error}"
-    await context.abort(code or grpc.StatusCode.INTERNAL, message.encode()[:_LONGEST_MESSAGE].decode(errors="ignore"))
+def check(settings: ServerSettings) -> None:
+    """Find what would stop the server, before a long model load."""
+    Access(settings)
+    for port in filter(None, (settings.port, settings.health_port, settings.metrics_port)):
+        check_port(settings.host, port)
 
 
-class _Statuses(grpc.aio.ServerInterceptor):
-    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
-        handler = await continuation(handler_call_details)
-        if handler is None or not handler_call_details.method.startswith("/samebits."):
-            return handler
-        kind = "_".join("stream" if s else "unary" for s in (handler.request_streaming, handler.response_streaming))
-        behaviour = getattr(handler, kind)
-
-        async def answer(request: Any, context: Any) -> Any:
-            try:
-                return await behaviour(request, context)
-            except Exception as error:
-                return await _abort(context, error)
-
-        async def stream(request: Any, context: Any) -> AsyncIterator[Any]:
-            try:
-                async for reply in behaviour(request, context):
-                    yield reply
-            except Exception as error:
-                await _abort(context, error)
-
-        return handler._replace(**{kind: stream if handler.response_streaming else answer})
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def check_port(host: str, port: int) -> None:
-    """Fail before a long model load if the address cannot be bound."""
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except (OSError, OverflowError) as error:
-        raise errors.InvalidInputError(f"cannot listen on {host}:{port}: {error}") from error
+async def serve_health(host: str, port: int, status: Any) -> grpc.aio.Server:
+    """Kubernetes' gRPC probes speak no TLS, so they get a port that answers nothing else."""
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    server.add_insecure_port(_address(host, port))
+    await server.start()
+    return server
 
 
-async def serve(title: str, host: str, port: int, services: Mapping[str, Callable[[Any], None]]) -> None:
-    """Run until SIGINT or SIGTERM. `services` maps each short service name to the function that adds it."""
-    options = {"grpc.max_receive_message_length": MAX_MESSAGE_BYTES, "grpc.so_reuseport": 0}
-    server = grpc.aio.server(interceptors=[_Statuses()], options=list(options.items()))
+async def serve(title: str, s: ServerSettings, services: Services) -> None:
+    """Run until SIGINT or SIGTERM, and then until the calls under way have ended."""
+    access, address = Access(s), _address(s.host, s.port)
+    options = {
+        "grpc.max_receive_message_length": s.max_message_mib << 20,
+        "grpc.so_reuseport": 0,
+        # Pings find a client whose machine is gone, and let clients find that out about us.
+        "grpc.keepalive_time_ms": 60_000,
+        "grpc.http2.min_ping_interval_without_data_ms": 10_000,
+    }
+    server = grpc.aio.server(interceptors=[Interceptor(access, s.max_queue)], options=list(options.items()))
     names, status = [f"samebits.v1.{name}" for name in services], health.aio.HealthServicer()
     for add in services.values():
         add(server)
@@ -79,14 +60,25 @@ async def serve(title: str, host: str, port: int, services: Mapping[str, Callabl
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     for name in names:
         await status.set(name, health_pb2.HealthCheckResponse.SERVING)
-    host = f"[{host}]" if ":" in host else host
-    port = server.add_insecure_port(f"{host}:{port}")
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    port = (
+        server.add_secure_port(address, access.credentials) if access.credentials else server.add_insecure_port(address)
+    )
+    stop: asyncio.Queue[float] = asyncio.Queue()
+    for number, grace in ((signal.SIGINT, _CTRL_C_SECONDS), (signal.SIGTERM, s.drain_seconds)):
+        asyncio.get_running_loop().add_signal_handler(number, stop.put_nowait, grace)
+    if s.metrics_port:
+        prometheus_client.start_http_server(s.metrics_port, s.host)
     gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a step
     await server.start()
-    print(f"samebits {title} is ready on {host}:{port}", flush=True)
-    await stop.wait()
+    probes = await serve_health(s.host, s.health_port, status) if s.health_port else None
+    ready = f"samebits {title} is ready on {_address(s.host, port)}"
+    if s.log_format == "json":
+        _log.info(ready)
+    else:
+        print(ready, flush=True)
+    seconds = await stop.get()
+    _log.info("draining", extra={"fields": {"seconds": seconds}})
     await status.enter_graceful_shutdown()
-    await server.stop(_GRACE_SECONDS)
+    await server.stop(seconds)
+    if probes:
+        await probes.stop(0)

@@ -3,8 +3,11 @@
 import os
 
 NAME = "samebits"
+TESTED_VERSION = "1.0.1"  # of SGLang
 SWITCH = "SAMEBITS_SGLANG_PLUGIN"  # the launcher sets it; a stock server in the same environment is left alone
 SPOOL = "SAMEBITS_SGLANG_SPOOL"  # the folder for uploaded adapters
+KEYS = {"--api-key": "SAMEBITS_SGLANG_KEY", "--admin-api-key": "SAMEBITS_SGLANG_ADMIN_KEY"}  # off the command line
+OPEN = "SAMEBITS_SGLANG_OPEN"  # it may listen beyond loopback without a key
 
 
 def register() -> None:

@@ -16,13 +16,12 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from samebits.errors import UnsupportedError
 from samebits.sampling import NO_TOP_K, refuse_unmodelled
 from samebits.serving.sampler_protocol import DIGESTS, STAMP
-from samebits.sglang_plugin import NAME, notes
+from samebits.sglang_plugin import NAME, TESTED_VERSION, notes
 from samebits.sglang_plugin.adapters import AdapterSlots
 from samebits.sglang_plugin.model import ExactModel, Pools
 from samebits.sglang_plugin.refusals import check_request
 from samebits.sglang_plugin.sampler import ExactSampler
 
-TESTED_VERSION = "1.0.1"
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 _log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """Starts SGLang, and stops all of it again."""
 
-import importlib.util
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +7,8 @@ from pathlib import Path
 from samebits.errors import InvalidInputError, PreconditionError
 from samebits.hub import has_tokenizer, model_folder
 from samebits.processes import Child, exit_on_signals
-from samebits.serving.server import check_port
-from samebits.sglang_plugin import SPOOL, SWITCH
+from samebits.serving.access import check_port, require_loopback
+from samebits.sglang_plugin import KEYS, OPEN, SPOOL, SWITCH, setup
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 
 
@@ -37,10 +36,20 @@ def environment(scratch: str) -> dict[str, str]:
     }
 
 
-def serve(model: str, host: str, port: int, adapters: Sequence[str], flags: Sequence[str]) -> int:
-    """Run until SGLang ends or a signal comes, and return its exit code."""
-    if importlib.util.find_spec("sglang") is None:
-        raise PreconditionError("SGLang is not installed; `make install` sets it up, and docs/sampler.md says how")
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    adapters: Sequence[str],
+    flags: Sequence[str],
+    keys: Sequence[str | None],
+    allow_unauthenticated: bool,
+) -> int:
+    """Run until SGLang ends or a signal comes, and return its exit code. `keys` are its API key and its admin key."""
+    if (python := setup.python()) is None:
+        raise PreconditionError("SGLang is not installed; `samebits setup` fetches what the plugin needs of it")
+    if not (keys[0] or allow_unauthenticated or any(flag.startswith("--api-key") for flag in flags)):
+        require_loopback(host, "--api-key")
     check_port(host, port)
     adapter_flags, folder = _adapter_flags(adapters), model_folder(model)
     arguments = [
@@ -58,7 +67,10 @@ def serve(model: str, host: str, port: int, adapters: Sequence[str], flags: Sequ
     with tempfile.TemporaryDirectory(prefix="samebits-sampler-") as scratch:
         (spool := Path(scratch, "adapters")).mkdir()
         env = {SWITCH: "1", SPOOL: str(spool), **environment(scratch)}
-        child = Child(["-m", "samebits.sglang_plugin.server", *arguments], env)
+        env |= {OPEN: "1" * allow_unauthenticated} | {
+            name: key or "" for name, key in zip(KEYS.values(), keys, strict=True)
+        }
+        child = Child(["-m", "samebits.sglang_plugin.server", *arguments], env, python=python)
         try:
             code = child.process.wait()
             return code if code >= 0 else 1

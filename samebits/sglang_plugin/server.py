@@ -7,7 +7,7 @@ import os
 import sys
 
 from samebits.errors import SamebitsError
-from samebits.sglang_plugin import NAME, SWITCH, stand_ins
+from samebits.sglang_plugin import KEYS, NAME, OPEN, SWITCH, stand_ins
 
 MISSING = stand_ins.install()
 
@@ -37,6 +37,7 @@ def _defaults(arguments: list[str]) -> list[str]:
         os.environ.setdefault("SGLANG_ENABLE_LORA_DUAL_GRAPH", "1")
         os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = "samebits.sglang_plugin.models"
         flags += _PLUGIN_FLAGS.split()
+        flags += [f"{flag}={key}" for flag, name in KEYS.items() if (key := os.environ.get(name))]
     return flags
 
 
@@ -54,10 +55,13 @@ def main(arguments: list[str]) -> None:
     server_args = prepare_server_args(arguments)
     if os.environ.get(SWITCH):
         from samebits.checkpoint import Checkpoint
+        from samebits.serving.access import require_loopback
         from samebits.sglang_plugin.refusals import check_flags
         from samebits.sglang_plugin.routes import add_routes
 
         check_flags(server_args)
+        if not (server_args.api_key or os.environ.get(OPEN)):
+            require_loopback(server_args.host, "--api-key")
         Checkpoint(server_args.model_path)  # refuses an unsupported model before SGLang starts its workers
         add_routes()
     run_server(server_args)

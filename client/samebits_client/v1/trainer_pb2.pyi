@@ -53,20 +53,24 @@ class Call(google.protobuf.message.Message):
     SESSION_ID_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """The session."""
     call_id: builtins.str
     """Optional, and unique in the session. A call that repeats one of the last 64 ids gets that call's answer."""
     after: builtins.str
     """Optional: run only after the call with this id has ended, even if that one arrives up to a minute later."""
+    incarnation: builtins.str
+    """Optional: `Session.incarnation`. If the trainer has restarted since, the call is ABORTED, even after a resume."""
     def __init__(
         self,
         *,
         session_id: builtins.str = ...,
         call_id: builtins.str = ...,
         after: builtins.str = ...,
+        incarnation: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "call_id", b"call_id", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "call_id", b"call_id", "incarnation", b"incarnation", "session_id", b"session_id"]) -> None: ...
 
 global___Call = Call
 
@@ -138,10 +142,18 @@ class Session(google.protobuf.message.Message):
     SESSION_ID_FIELD_NUMBER: builtins.int
     CONFIG_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    INTERRUPTED_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Its id."""
     step: builtins.int
     """The optimizer steps that it has taken, with those of the checkpoint that it resumed."""
+    interrupted: builtins.bool
+    """The trainer restarted, and `step` is that of the session's newest checkpoint. Until `ResumeSession`, its calls are
+    ABORTED, with that step in the trailing metadata "samebits-step".
+    """
+    incarnation: builtins.str
+    """Changes when the trainer restarts."""
     @property
     def config(self) -> global___SessionConfig:
         """Its settings, with the defaults filled in."""
@@ -152,9 +164,11 @@ class Session(google.protobuf.message.Message):
         session_id: builtins.str = ...,
         config: global___SessionConfig | None = ...,
         step: builtins.int = ...,
+        interrupted: builtins.bool = ...,
+        incarnation: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["config", b"config"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config", b"config", "session_id", b"session_id", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "incarnation", b"incarnation", "interrupted", b"interrupted", "session_id", b"session_id", "step", b"step"]) -> None: ...
 
 global___Session = Session
 
@@ -248,6 +262,48 @@ class ListSessionsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["sessions", b"sessions"]) -> None: ...
 
 global___ListSessionsResponse = ListSessionsResponse
+
+@typing.final
+class ResumeSessionRequest(google.protobuf.message.Message):
+    """Acknowledges that a session may have gone back to a checkpoint."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    @property
+    def call(self) -> global___Call:
+        """The session. Its `incarnation` is ignored."""
+
+    def __init__(
+        self,
+        *,
+        call: global___Call | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call"]) -> None: ...
+
+global___ResumeSessionRequest = ResumeSessionRequest
+
+@typing.final
+class ResumeSessionResponse(google.protobuf.message.Message):
+    """The session takes calls again. It has no gradient."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    @property
+    def session(self) -> global___Session:
+        """With the step to go on from."""
+
+    def __init__(
+        self,
+        *,
+        session: global___Session | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
+
+global___ResumeSessionResponse = ResumeSessionResponse
 
 @typing.final
 class CloseSessionRequest(google.protobuf.message.Message):
@@ -764,7 +820,9 @@ class OptimStepResponse(google.protobuf.message.Message):
     METRICS_FIELD_NUMBER: builtins.int
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """"grad_norm" before clipping, "tokens" that counted, and the session's "step"."""
+        """"grad_norm" before clipping, "tokens" that counted, the session's "step" and, with autosaving, the step
+        that a crash would now go back to: "saved_step".
+        """
 
     def __init__(
         self,
@@ -834,7 +892,7 @@ class Checkpoint(google.protobuf.message.Message):
     ADAPTER_DIGEST_FIELD_NUMBER: builtins.int
     DAMAGED_FIELD_NUMBER: builtins.int
     path: builtins.str
-    """Its identifier, "samebits://SESSION/weights/NAME" or "samebits://SESSION/sampler_weights/NAME". No file path."""
+    """Its identifier, "samebits://SESSION/KIND/NAME", where KIND is weights, sampler_weights or autosave. No file path."""
     step: builtins.int
     """The session's step when it was saved."""
     created: builtins.float

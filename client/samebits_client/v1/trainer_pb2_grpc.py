@@ -45,6 +45,11 @@ class TrainerServiceStub(object):
                 request_serializer=samebits_dot_v1_dot_trainer__pb2.ListSessionsRequest.SerializeToString,
                 response_deserializer=samebits_dot_v1_dot_trainer__pb2.ListSessionsResponse.FromString,
                 _registered_method=True)
+        self.ResumeSession = channel.unary_unary(
+                '/samebits.v1.TrainerService/ResumeSession',
+                request_serializer=samebits_dot_v1_dot_trainer__pb2.ResumeSessionRequest.SerializeToString,
+                response_deserializer=samebits_dot_v1_dot_trainer__pb2.ResumeSessionResponse.FromString,
+                _registered_method=True)
         self.CloseSession = channel.unary_unary(
                 '/samebits.v1.TrainerService/CloseSession',
                 request_serializer=samebits_dot_v1_dot_trainer__pb2.CloseSessionRequest.SerializeToString,
@@ -110,8 +115,15 @@ class TrainerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResumeSession(self, request, context):
+        """Loads an interrupted session from its newest checkpoint. It only describes one that is not interrupted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CloseSession(self, request, context):
-        """Frees a session after its queued calls. Its checkpoints and published adapters stay.
+        """Frees a session after its queued calls, and deletes its autosave. Its checkpoints and published adapters stay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -185,6 +197,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.ListSessions,
                     request_deserializer=samebits_dot_v1_dot_trainer__pb2.ListSessionsRequest.FromString,
                     response_serializer=samebits_dot_v1_dot_trainer__pb2.ListSessionsResponse.SerializeToString,
+            ),
+            'ResumeSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeSession,
+                    request_deserializer=samebits_dot_v1_dot_trainer__pb2.ResumeSessionRequest.FromString,
+                    response_serializer=samebits_dot_v1_dot_trainer__pb2.ResumeSessionResponse.SerializeToString,
             ),
             'CloseSession': grpc.unary_unary_rpc_method_handler(
                     servicer.CloseSession,
@@ -287,6 +304,33 @@ class TrainerService(object):
             '/samebits.v1.TrainerService/ListSessions',
             samebits_dot_v1_dot_trainer__pb2.ListSessionsRequest.SerializeToString,
             samebits_dot_v1_dot_trainer__pb2.ListSessionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/samebits.v1.TrainerService/ResumeSession',
+            samebits_dot_v1_dot_trainer__pb2.ResumeSessionRequest.SerializeToString,
+            samebits_dot_v1_dot_trainer__pb2.ResumeSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,11 +33,17 @@ class TrainerServiceStub:
     ]
     """Lists the open sessions."""
 
+    ResumeSession: grpc.UnaryUnaryMultiCallable[
+        samebits_client.v1.trainer_pb2.ResumeSessionRequest,
+        samebits_client.v1.trainer_pb2.ResumeSessionResponse,
+    ]
+    """Loads an interrupted session from its newest checkpoint. It only describes one that is not interrupted."""
+
     CloseSession: grpc.UnaryUnaryMultiCallable[
         samebits_client.v1.trainer_pb2.CloseSessionRequest,
         samebits_client.v1.trainer_pb2.CloseSessionResponse,
     ]
-    """Frees a session after its queued calls. Its checkpoints and published adapters stay."""
+    """Frees a session after its queued calls, and deletes its autosave. Its checkpoints and published adapters stay."""
 
     Forward: grpc.UnaryUnaryMultiCallable[
         samebits_client.v1.trainer_pb2.ForwardRequest,
@@ -102,11 +108,17 @@ class TrainerServiceAsyncStub:
     ]
     """Lists the open sessions."""
 
+    ResumeSession: grpc.aio.UnaryUnaryMultiCallable[
+        samebits_client.v1.trainer_pb2.ResumeSessionRequest,
+        samebits_client.v1.trainer_pb2.ResumeSessionResponse,
+    ]
+    """Loads an interrupted session from its newest checkpoint. It only describes one that is not interrupted."""
+
     CloseSession: grpc.aio.UnaryUnaryMultiCallable[
         samebits_client.v1.trainer_pb2.CloseSessionRequest,
         samebits_client.v1.trainer_pb2.CloseSessionResponse,
     ]
-    """Frees a session after its queued calls. Its checkpoints and published adapters stay."""
+    """Frees a session after its queued calls, and deletes its autosave. Its checkpoints and published adapters stay."""
 
     Forward: grpc.aio.UnaryUnaryMultiCallable[
         samebits_client.v1.trainer_pb2.ForwardRequest,
@@ -176,12 +188,20 @@ class TrainerServiceServicer(metaclass=abc.ABCMeta):
         """Lists the open sessions."""
 
     @abc.abstractmethod
+    def ResumeSession(
+        self,
+        request: samebits_client.v1.trainer_pb2.ResumeSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[samebits_client.v1.trainer_pb2.ResumeSessionResponse, collections.abc.Awaitable[samebits_client.v1.trainer_pb2.ResumeSessionResponse]]:
+        """Loads an interrupted session from its newest checkpoint. It only describes one that is not interrupted."""
+
+    @abc.abstractmethod
     def CloseSession(
         self,
         request: samebits_client.v1.trainer_pb2.CloseSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[samebits_client.v1.trainer_pb2.CloseSessionResponse, collections.abc.Awaitable[samebits_client.v1.trainer_pb2.CloseSessionResponse]]:
-        """Frees a session after its queued calls. Its checkpoints and published adapters stay."""
+        """Frees a session after its queued calls, and deletes its autosave. Its checkpoints and published adapters stay."""
 
     @abc.abstractmethod
     def Forward(

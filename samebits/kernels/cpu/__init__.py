@@ -153,9 +153,9 @@ class CpuKernels(TorchBackward):
 
     def warm_up(self) -> None:
         x, zero = torch.ones(1, 48, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int64)
-        one, cache = torch.ones(1), x[:, :16].view(1, 1, 16).clone()
+        one, cache = torch.ones(1, dtype=torch.float32), x[:, :16].view(1, 1, 16).clone()
         self.swiglu(self.add_norm(x, x, x[0], 1e-6)[1])
-        queries = self.rotate(x, Heads(1, 1, 16, torch.ones(1, 16), None, None, 1e-6), zero, cache, cache, zero)
+        queries = self.rotate(x, Heads(1, 1, 16, one.repeat(1, 16), None, None, 1e-6), zero, cache, cache, zero)
         self.attend(queries, cache, cache, Sequences.packed([1], self.device))
         logits = self.product(x, x, dtype=torch.float32)
         distribution = self.distribution(logits, RowSampling(one, one.int(), one, one, True))
