@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scenario
 import torch
-from support import assert_same_bits, samebits
+from support import assert_same_bits, assert_same_tensors, refused, samebits, saved_tensors, supervised
 
 from samebits.kernels import select
 from samebits.stack import Stack, wait_for
@@ -26,6 +26,24 @@ def test_a_rows_bits_do_not_depend_on_who_multiplies(inputs, outputs):
     emulated = select("cpu", kernels.accumulator).product(x[:8].cpu(), weight[:512].cpu(), dtype=dtype)
     assert_same_bits(emulated, expected[:8, :512])
     assert kernels.products.cublas_is_exact and all(kernels.products.cublas_is_exact.values())
+
+
+def test_running_out_of_gpu_memory_fails_that_call_alone(stack, model):
+    share = 2**29 / torch.cuda.get_device_properties(0).total_memory
+    env = {"PYTORCH_CUDA_ALLOC_CONF": f"per_process_memory_fraction:{share:.5f}"}
+    wait_for(server := stack.start("trainer", model, "--token-budget", 1 << 20, env=env))
+    client, small = ServiceClient(server.address), [supervised(0, 30)]
+    session = client.create_lora_training_client(rank=4)
+    session.forward_backward(small, "cross_entropy")
+    session.optim_step()
+    control = client.create_training_client_from_state_with_optimizer(session.save_state("before").result().path)
+    with refused("RESOURCE_EXHAUSTED", "out of memory"):
+        session.forward_backward([supervised(0, 100)] * 3000, "cross_entropy").result()
+    for each in (session, control):
+        each.forward_backward(small, "cross_entropy")
+        assert each.optim_step().result().metrics["step"] == 2
+    assert_same_tensors(saved_tensors(server, session), saved_tensors(server, control))
+    server.child.stop()
 
 
 @pytest.mark.full

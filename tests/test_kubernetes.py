@@ -33,7 +33,7 @@ def kubectl(secrets, tmp_path_factory):
     api = (
         f"kube-apiserver --etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1"
         f" --endpoint-reconciler-type=none --secure-port={port} --token-auth-file=tokens --tls-cert-file=tls.crt"
-        " --tls-private-key-file=tls.key --service-account-key-file=tls.key --service-account-signing-key-file=tls.key"
+        " --tls-private-key-file=tls.key --service-account-key-file=tls.crt --service-account-signing-key-file=tls.key"
         " --service-account-issuer=test --service-cluster-ip-range=10.0.0.0/24"
         " --disable-admission-plugins=ServiceAccount"
     )
@@ -48,7 +48,8 @@ def kubectl(secrets, tmp_path_factory):
             stack.callback(process.wait)
             stack.callback(process.kill)
         kubectl = lambda *arguments, **options: tool("kubectl", *flags, *arguments, **options)
-        until(lambda: kubectl("get", "--raw=/readyz", check=False).returncode == 0)
+        until(lambda: process.poll() or kubectl("get", "--raw=/readyz", check=False).returncode == 0, pause=0.3)
+        assert process.poll() is None, (folder / "log").read_text()[-3000:]
         kubectl("apply", "-f", K8S / "base" / "namespace.yaml")
         kubectl("apply", "-k", secrets)
         yield kubectl
