@@ -11,7 +11,7 @@ import typer
 
 from parity_service import report, rollout_files
 from parity_service.gate.command import gate
-from parity_service.options import HeadOnly, OptionalModel, Parity, check_one_place
+from parity_service.options import HeadOnly, OptionalModel, Parity, check_one_place, connect
 from parity_service.rollout_files import Record
 from samebits import options
 from samebits.errors import InvalidInputError
@@ -19,7 +19,7 @@ from samebits.logs import log_to_stderr
 from samebits.processes import exit_on_signals
 from samebits.serving.sampler_client import SamplerClient
 from samebits.serving.settings import ServerSettings
-from samebits_client import Outcome, ParityClient, Replayed, Rollout, Verdict
+from samebits_client import Outcome, Replayed, Rollout, Verdict
 from samebits_client.rollouts import json_logprob
 
 Rollouts = Annotated[str, typer.Argument(metavar="ROLLOUTS", help="A rollouts file, or - for standard input.")]
@@ -66,7 +66,7 @@ class _Replaying:
         )
 
     def _there(self, address: str) -> _Replay:
-        client = ParityClient(address, retry_seconds=5)
+        client = connect(address)
         info, digest = client.get_model_info(), client.upload_adapter(self.adapter) if self.adapter else ""
         return (
             lambda rollouts: client.replay(rollouts, digest, self.accumulator, self.head_only).result().rollouts,

@@ -5,10 +5,18 @@ from typing import Annotated
 import typer
 
 from samebits.errors import InvalidInputError
+from samebits_client import ParityClient
 
 OptionalModel = Annotated[str | None, typer.Option("--model", metavar="NAME|DIR", help="Replay here, with this model.")]
 Parity = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Replay on this parity service.")]
 HeadOnly = Annotated[bool, typer.Option("--head-only", help="Load only the LM head, and replay from hidden states.")]
+
+
+def connect(address: str) -> ParityClient:
+    try:
+        return ParityClient(address, retry_seconds=5)
+    except ValueError as error:
+        raise InvalidInputError(f"the SAMEBITS_CLIENT_ variables: {error}") from error
 
 
 def check_one_place(model: str | None, parity: str | None) -> None:

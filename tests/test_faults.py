@@ -27,7 +27,7 @@ from samebits_client import (
 from samebits_client.v1 import trainer_pb2 as pb
 from samebits_client.v1.trainer_pb2_grpc import TrainerServiceStub
 
-HANG = 6
+HANG = 8
 
 
 @pytest.fixture(scope="module")

@@ -136,3 +136,10 @@ def test_a_bad_settings_file_is_refused(tmp_path, text, phrase):
     (tmp_path / "file").write_text(text)
     result = samebits("parity", "serve", "--model", tmp_path, "--config", tmp_path / "file")
     assert result.returncode == 2 and phrase in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("command", [["verify", "-"], ["gate", "--sampler", "127.0.0.1:1"]])
+def test_half_of_a_client_certificate_is_refused(command, secrets, monkeypatch):
+    monkeypatch.setenv("SAMEBITS_CLIENT_CERT", f"{secrets}/tls.crt")
+    result = samebits(*command, "--parity", f"127.0.0.1:{free_port()}", stdin="")
+    assert result.returncode == 2 and "a certificate and its key" in result.stderr and "Traceback" not in result.stderr

@@ -1,7 +1,9 @@
 """The trainer over gRPC: the gradient contract, sessions, the order of calls, and bad input."""
 
 import asyncio
+import gc
 import time
+import weakref
 
 import grpc
 import numpy as np
@@ -25,6 +27,7 @@ from samebits.stack import wait_for
 from samebits_client import AdamParams, Datum, ModelInput, SampledSpan, SamplingParams, ServiceClient, connection
 from samebits_client.v1 import trainer_pb2 as pb
 from samebits_client.v1.trainer_pb2_grpc import TrainerServiceStub
+from trainer_service.calls import CallQueue
 
 ROUNDING = 0.01 if torch.cuda.is_available() else 1e-3  # a GPU's backward products round by their shape
 A, B = supervised(1, 40), supervised(2, 7, weights=np.linspace(-1, 2, 7))
@@ -308,6 +311,25 @@ def test_stubs_can_order_calls_and_a_retry_is_applied_once(servers, start):
     assert session.optim_step().result().metrics["tokens"] == 0
     with refused("INVALID_ARGUMENT", "already used for ForwardBackwardRequest"):
         stub.Forward(raw_request(session, [A], pb.ForwardRequest, {"call_id": "first"}))
+
+
+def test_a_call_cancelled_in_the_queue_lets_go_of_its_request():
+    async def scenario():
+        queue, release, freed = CallQueue(), asyncio.Event(), []
+        first = asyncio.create_task(queue.run("a", "first", "", lambda turn: release.wait()))
+        work = lambda turn: asyncio.sleep(0, "applied")
+        weakref.finalize(work, freed.append, True)
+        second = asyncio.create_task(queue.run("a", "", "", work))
+        await asyncio.sleep(0.01)
+        second.cancel()
+        del work, second
+        await asyncio.sleep(0.01)
+        gc.collect()
+        assert freed and not first.done()
+        release.set()
+        assert await first
+
+    asyncio.run(scenario())
 
 
 def test_a_long_call_starves_no_one_and_cancelling_it_leaves_no_trace(trainer, start):

@@ -22,6 +22,7 @@ class Turn:
 
     kind: str
     callers: int = 0
+    begun: bool = False
 
     def check(self) -> None:
         """Called wherever the call can stop without leaving a trace."""
@@ -42,7 +43,8 @@ class CallQueue:
             raise InvalidInputError(f"call_id '{call_id}' was already used for {turn.kind}")
         if call_id and call_id == after:
             raise InvalidInputError("a call cannot come after itself")
-        if task is None or _may_be_retried(task):
+        if task is None or task.cancelling() or _may_be_retried(task):
+            turn = Turn(kind)
             task = asyncio.create_task(self._in_turn(turn, after, work))
             task.add_done_callback(_may_be_retried)  # marks its error as seen, in case no caller is left
             if call_id:
@@ -56,6 +58,8 @@ class CallQueue:
             return await asyncio.shield(task)
         finally:
             turn.callers -= 1
+            if not (turn.callers or turn.begun):
+                task.cancel()  # which frees its request now, and not when its turn comes
 
     async def _in_turn(self, turn: Turn, after: str, work: Callable[[Turn], Awaitable[T]]) -> T:
         if after:
@@ -66,7 +70,7 @@ class CallQueue:
                 raise PreconditionError(f"the call '{after}', which this one comes after, has not arrived") from None
             await asyncio.wait([self._calls[after][1]])
         async with self._lock:
-            turn.check()
+            turn.begun = True
             return await work(turn)
 
 

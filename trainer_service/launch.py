@@ -44,7 +44,9 @@ def _join(s: TrainerSettings, rendezvous: str) -> Ranks:
     program = Program(s.model, select(device, s.accumulator), longest=s.max_sequence_length)
     backend = "nccl" if program.kernels.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, init_method=rendezvous, rank=int(env["RANK"]), world_size=int(env["WORLD_SIZE"]))
-    return Ranks(Engine(program, teachers))
+    engine = Engine(program, teachers)
+    engine.lockstep.start_watchdog(s.hang_seconds)
+    return Ranks(engine)
 
 
 @contextlib.contextmanager
@@ -88,7 +90,6 @@ async def _lead(ranks: Ranks, samplers: Samplers, s: TrainerSettings, folder: Pa
         "SamplingService": SamplingService(ranks, samplers, lambda: tenants().store, s.max_sequence_length).add_to,
         "ModelService": ModelService(program, lambda: tenants().store).add_to,
     }
-    ranks.engine.lockstep.start_watchdog(s.hang_seconds)
     chores = [asyncio.create_task(chore) for chore in (_beat(heartbeat), _ping(ranks), samplers.watch())]
     await serve("trainer", s, services)
     for tenant in tenants:

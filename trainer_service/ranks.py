@@ -69,11 +69,13 @@ class Ranks:
         return {}, refusal
 
     def follow(self) -> None:
-        """The life of every rank but 0."""
+        """The life of every rank but 0. That one pings when it is idle, so after its first word, silence is a fault."""
         try:
-            while (request := self._receive(0))[0]:
-                (operation, arguments), tensors = request
-                self._send(0, None, self._act(operation, Message(tensors, arguments))[0])
+            header, tensors = self._receive(0)
+            while header:
+                with self.engine.lockstep.watched():
+                    self._send(0, None, self._act(header[0], Message(tensors, header[1]))[0])
+                    header, tensors = self._receive(0)
         except Exception:
             give_up("the ranks are out of step", with_traceback=True)
 

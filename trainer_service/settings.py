@@ -21,7 +21,9 @@ class TrainerSettings(ServerSettings):
     max_sessions: Annotated[int, limit("An owner's open sessions.")] = 256
 
     autosave_steps: Annotated[int, typer.Option(min=0, help="Save each session every so many steps; 0 for never.")] = 0
-    hang_seconds: Annotated[int, limit("Restart when the ranks take this long over one layer.")] = 120
+    hang_seconds: Annotated[int, typer.Option(min=5, help="Restart when the ranks take this long over one layer.")] = (
+        120
+    )
     max_restarts: Annotated[int, typer.Option(min=0, help="Give up after more restarts than this in an hour.")] = 10
     sampler_timeout: Annotated[int, limit("Move requests off a sampler that is silent for so many seconds.")] = 20
 

@@ -13,10 +13,9 @@ from rich.console import Console
 
 from parity_service import documents, json_stream, terminal
 from parity_service.gate.conclusion import exit_code
-from parity_service.options import HeadOnly, OptionalModel, Parity, check_one_place
+from parity_service.options import HeadOnly, OptionalModel, Parity, check_one_place, connect
 from samebits import options
 from samebits.errors import InvalidInputError, NotFoundError, UnavailableError
-from samebits_client import ParityClient
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, from_chunks
 from samebits_client.v1 import gate_pb2 as pb
 
@@ -130,7 +129,7 @@ def gate(
                 (status.update if progress.is_terminal else progress.print)(event.progress)
 
         if parity:
-            client = ParityClient(parity, retry_seconds=5)
+            client = connect(parity)
             client.get_model_info()
             request.adapter_digests.extend(client.upload_adapter(folder) for folder in adapter or ())
             for event in client.gate(request):
