@@ -154,6 +154,7 @@ def assert_gone(processes):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.full
 def test_torchrun_starts_the_trainer_too(stack, model, servers, service):
     torchrun = [
         *PROGRAMS["torchrun"],

@@ -63,7 +63,7 @@ def test_the_demo_runs_in_a_new_environment_and_fetches_sglang_itself(source, mo
             run("git", *command, cwd=source)
     run(sys.executable, "-m", "venv", tmp_path / "env")
     pip, command = (tmp_path / "env" / "bin" / name for name in ("pip", "samebits"))
-    run(pip, "install", "--no-compile", re.search(r"torch==[\d.]+", (ROOT / "Makefile").read_text())[0])
+    run(pip, "install", "--no-compile", re.search(r"TORCH \?= (.+)", (ROOT / "Makefile").read_text())[1])
     run(pip, "install", "--no-compile", wheel_of(source) if origin == "wheel" else f"git+{source.as_uri()}")
     shutil.rmtree(source)
     # The compiled kernels are shared, to save a minute.
