@@ -58,6 +58,11 @@ class Linear(Stored):
             offset = sum(earlier.outputs for earlier in self.sites)
             self.sites.append(Site(site, self.name, inputs, outputs, offset, sum(sites.values())))
 
+    def trained(self, batch: Batch) -> ops.Weights | None:
+        """If this pass takes a gradient for its factors."""
+        factors = batch.lora.get(self.name) if isinstance(batch.lora, Mapping) and torch.is_grad_enabled() else None
+        return (self.weight, self.bias, factors) if isinstance(factors, ops.TrainableFactors) and factors.leaves else None
+
     def forward(self, x: Tensor, batch: Batch, gated: bool = False) -> Tensor:
         return batch.shown(self._label, ops.linear(batch, self.name, x, self.weight, self.bias, gated))
 
@@ -81,6 +86,9 @@ class GatedMlp(nn.Module):
         self.down = Linear(inner, {f"{name}.down_proj": hidden}, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        first, second = self.gate_up.trained(batch), self.down.trained(batch)
+        if first and second:
+            return ops.adapted_mlp(batch.kernels, x, first, second)
         return self.down(self.gate_up(x, batch), batch, gated=True)
 
 

@@ -17,6 +17,9 @@ class TrainableFactors(Factors):
     leaves: Sequence[Tensor]  # float32 stand-ins for a and b, which collect their gradients
 
 
+Weights = tuple[Tensor, Tensor | None, TrainableFactors]  # a product's weight, bias and factors
+
+
 def leaves(factors: Factors | None) -> Sequence[Tensor]:
     return factors.leaves if isinstance(factors, TrainableFactors) else ()
 
@@ -97,6 +100,37 @@ def linear(batch: Batch, name: str, x: Tensor, weight: Tensor, bias: Tensor | No
         return project(batch.kernels, batch.lora, name, x, weight, bias, torch.bfloat16)
     factors = batch.lora.get(name)
     return _Linear.apply(x, batch.kernels, weight, bias, factors, gated, *leaves(factors))
+
+
+class _AdaptedMlp(Function):
+    """Both products of a gated MLP, when both are trained. The kernels around SwiGLU then take on LoRA's work."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernels: Kernels, first: Weights, second: Weights, *trained: Tensor) -> Tensor:
+        (weight, bias, factors), low = first, kernels.product(x, first[2].a, scale=first[2].scale)
+        base = kernels.product(x, weight, bias)
+        out, next_low = affine(kernels, kernels.adapted_swiglu(base, low, factors.b), *second, torch.bfloat16)
+        ctx.fixed = kernels, first, second
+        ctx.save_for_backward(x, low, base, next_low)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, (weight, _, factors), (next_weight, _, next_factors) = ctx.fixed
+        x, low, base, next_low = ctx.saved_tensors
+        grad_low = low_gradient(kernels, grad, next_factors)
+        for_next_b = kernels.matmul(grad.T, next_low, torch.float32)
+        grad, for_b, for_next_a = kernels.adapted_swiglu_backward(
+            kernels.matmul(grad, next_weight, grad.dtype), base, low, factors.b, grad_low, next_factors.a
+        )
+        grad_low = low_gradient(kernels, grad, factors)
+        assert grad_low is not None
+        grad_x = input_gradient(kernels, grad, grad_low, weight, factors) if ctx.needs_input_grad[0] else None
+        return grad_x, None, None, None, kernels.matmul(grad_low.T, x, torch.float32), for_b, for_next_a, for_next_b
+
+
+def adapted_mlp(kernels: Kernels, x: Tensor, first: Weights, second: Weights) -> Tensor:
+    return _AdaptedMlp.apply(x, kernels, first, second, *first[2].leaves, *second[2].leaves)
 
 
 class _AddNorm(Function):

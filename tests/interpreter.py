@@ -17,6 +17,7 @@ def interpreted_kernels():
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+    from samebits.kernels import select
     from samebits.kernels.gpu import GpuKernels, product
 
     ordinary_cast = InterpreterBuilder.cast_impl
@@ -50,5 +51,5 @@ def interpreted_kernels():
     InterpreterBuilder.create_fma = lambda _, a, b, c: TensorHandle(statement.fma(a.data, b.data, c.data), tl.float32)
     InterpreterBuilder.get_bf16 = lambda self, value: cast(self, self.get_fp32(value), tl.bfloat16)
     kernels = GpuKernels(torch.device("cpu"), "fma")
-    kernels.products = product.triton_product
+    kernels.products, kernels.matmul = product.triton_product, select("cpu").matmul
     return kernels

@@ -50,8 +50,23 @@ def test_swiglu(kernels):
         assert_close(ours, exact, 0.004)
 
 
+@pytest.mark.parametrize(("rank", "next_rank"), [(64, 32), (48, 16), (80, 16)])
+def test_swiglu_between_two_lora_terms(kernels, rank, next_rank):
+    rng = np.random.default_rng(0)
+    base, low, grad, grad_low = (normal(rng, kernels, 150, width) for width in (140, rank, 70, next_rank))
+    b, a = normal(rng, kernels, 140, rank, scale=0.1), normal(rng, kernels, next_rank, 70, scale=0.1)
+    leaves = [x.double().requires_grad_() for x in (base, b, a)]
+    gate, up = (leaves[0] + low.double() @ leaves[1].T).chunk(2, 1)
+    out = functional.silu(gate) * up
+    exact = torch.autograd.grad((out * grad).sum() + (out @ leaves[2].T * grad_low).sum(), leaves)
+    for ours, expected in zip(kernels.adapted_swiglu_backward(grad, base, low, b, grad_low, a), exact, strict=True):
+        assert_close(ours, expected, 0.008)
+
+
 @pytest.mark.parametrize(("query_heads", "kv_heads", "size", "normed"), [(4, 2, 22, True), (3, 1, 128, False)])
-def test_attention(kernels, query_heads, kv_heads, size, normed):
+def test_attention(kernels, query_heads, kv_heads, size, normed, monkeypatch):
+    if normed:
+        monkeypatch.setattr("samebits.kernels.gpu.attention_backward._BAND", 128)
     rng, lengths = np.random.default_rng(0), [1, 150, 9]
     heads = heads_of(rng, kernels, query_heads, kv_heads, size, normed)
     batch = Batch.packed(kernels, [0] * sum(lengths), lengths, {})

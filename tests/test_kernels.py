@@ -106,6 +106,15 @@ def test_swiglu_follows_the_rule_for_every_finite_gate(kernels):
     assert_same_bits(kernels.swiglu(torch.cat([gate, up], 1)), statement.swiglu(numpy(gate), numpy(up)))
 
 
+@pytest.mark.parametrize("rank", [16, 48, 64, 80])
+def test_swiglu_with_a_lora_term_follows_the_rule(kernels, rank):
+    rng = np.random.default_rng(0)
+    base, low, b = (normal(rng, kernels, *shape) for shape in ((300, 400), (300, rank), (400, rank)))
+    result = kernels.adapted_swiglu(base, low, b)
+    gate_up = statement.bf16(statement.accumulate(numpy(low), numpy(b), kernels.accumulator) + numpy(base))
+    assert_same_bits(result, statement.swiglu(*np.split(gate_up, 2, 1)))
+
+
 def heads_of(rng, kernels, query_heads, kv_heads, size, normed):
     table = rope.table({"rope_type": "default", "rope_theta": 1e4}, size, 700).to(kernels.device)
     norms = [normal(rng, kernels, size) if normed else None for _ in range(2)]

@@ -142,6 +142,10 @@ class Kernels(ABC):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """`silu(gate) * up`, from rows that hold the gate and then up."""
 
+    def adapted_swiglu(self, base: Tensor, low: Tensor, b: Tensor) -> Tensor:
+        """SwiGLU of a base product with its LoRA term added. `base` stays as it is."""
+        return self.swiglu(self.product(low, b, base.clone()))
+
     @abstractmethod
     def rotate(
         self, qkv: Tensor, heads: Heads, positions: Tensor, keys: Tensor, values: Tensor, slots: Tensor
@@ -175,6 +179,14 @@ class Kernels(ABC):
     @abstractmethod
     def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of `gate_up`, and SwiGLU's output again, to bf16 accuracy."""
+
+    def adapted_swiglu_backward(
+        self, grad: Tensor, base: Tensor, low: Tensor, b: Tensor, grad_low: Tensor, a: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `base`, and in float32 of `b` and of the next product's `a`. `grad` lacks `grad_low @ a`."""
+        gate_up = self.matmul(low, b.T, base.dtype, base.clone())
+        grad_base, again = self.swiglu_backward(self.matmul(grad_low, a, grad.dtype, grad), gate_up)
+        return grad_base, self.matmul(grad_base.T, low, torch.float32), self.matmul(grad_low.T, again, torch.float32)
 
     @abstractmethod
     def rotate_backward(self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, positions: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import UnsupportedError
-from samebits.kernels.gpu import attention, attention_backward, head, rowwise
+from samebits.kernels.gpu import attention, attention_backward, gated, head, rowwise
 from samebits.kernels.gpu.product import Products, matmul
 from samebits.kernels.gpu.router import TableRouter
 from samebits.kernels.interface import Kernels, Router
@@ -39,6 +39,15 @@ class GpuKernels(Kernels):
 
     def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
         return TableRouter(self, names, slots, max_rank)
+
+    def adapted_swiglu(self, base: Tensor, low: Tensor, b: Tensor) -> Tensor:
+        return (gated.swiglu if low.shape[1] <= gated.MAX_RANK else super().adapted_swiglu)(base, low, b)
+
+    def adapted_swiglu_backward(
+        self, grad: Tensor, base: Tensor, low: Tensor, b: Tensor, grad_low: Tensor, a: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        fits = max(low.shape[1], len(a)) <= gated.MAX_RANK
+        return (gated.swiglu_backward if fits else super().adapted_swiglu_backward)(grad, base, low, b, grad_low, a)
 
     add_norm = staticmethod(rowwise.add_norm)
     swiglu = staticmethod(rowwise.swiglu)

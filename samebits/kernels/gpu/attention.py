@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samebits.kernels import rules
 from samebits.kernels.gpu.rowwise import power_of_two
-from samebits.kernels.gpu.scalar import EXACT, exp2, reciprocal
+from samebits.kernels.gpu.scalar import CHAINED, EXACT, exp2, follow, reciprocal
 from samebits.kernels.interface import Sequences, score_scale
 
 _NO_SCORE = tl.constexpr(rules.NO_SCORE)
@@ -161,6 +161,7 @@ def _decode_pieces(
 ) -> None:
     """Fill `partial` [rows, heads, pieces, BD + 4] with each piece's sums, maximum and denominator."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    follow()
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     length = tl.load(positions + row).to(tl.int32) + 1
     if tl.program_id(2) * CUT >= length:
@@ -193,6 +194,7 @@ def _decode_merge(
     BD: tl.constexpr,
     CUT: tl.constexpr,
 ) -> None:
+    follow()
     cell = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
     top, total, sums = tl.full((1,), _NO_SCORE, tl.float32), tl.zeros((1,), tl.float32), tl.zeros((1, BD), tl.float32)
     for piece in tl.range(tl.load(positions + tl.program_id(0)).to(tl.int32) // CUT + 1, loop_unroll_factor=4):
@@ -245,9 +247,9 @@ def attend(
         max(16, power_of_two(heads // kv_heads)),
         num_warps=4,
         num_stages=3,
-        **EXACT,
+        **CHAINED,
     )
     _decode_merge[rows, heads](
-        partial, s.positions, out, log_sum, pieces, heads, size, width, cut, num_warps=1, **EXACT
+        partial, s.positions, out, log_sum, pieces, heads, size, width, cut, num_warps=1, **CHAINED
     )
     return out, log_sum

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.gpu.scalar import EXACT
+from samebits.kernels.gpu.scalar import CHAINED, follow
 
 _log = logging.getLogger(__name__)
 _CUBLAS_ROWS = 257  # from here on cuBLAS is faster
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
     def options(self, device: torch.device) -> dict[str, object]:
         """For a launch, with as many of the stages as the device's shared memory holds."""
         fitting = _shared_bytes(device) // (2 * self.depth * (self.rows + self.columns))
-        return {"num_warps": self.warps, "num_stages": min(self.stages, fitting), **EXACT}
+        return {"num_warps": self.warps, "num_stages": min(self.stages, fitting), **CHAINED}
 
 
 @cache
@@ -51,7 +51,7 @@ def choose_tile(rows: int, columns: int, depth: int) -> Tile:
     if depth <= 128:
         return Tile(16 if rows <= 16 else 64, 128, 32, 4, 2)
     if columns <= 128:
-        return _TILES[16 if rows <= 16 else 64][0]
+        return _TILES[16 if rows <= 16 else 64][rows > 2048 and columns > 64]
     tiles = next((tiles for most, tiles in _TILES.items() if rows <= most), None)
     return tiles[(columns > 4096) + (columns > 16384)] if tiles else Tile(128, 128, 64, 8, 4)
 
@@ -102,6 +102,7 @@ def _product(
 ) -> None:
     m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
     n = (tl.program_id(1) * BN + tl.arange(0, BN)).to(tl.int64)
+    follow(BRIEF=False)
     total = accumulate(x + tl.minimum(m, rows - 1) * K, weight + tl.minimum(n, N - 1) * K, K, WHOLE, BM, BN, BK) * scale
     inside = (m[:, None] < rows) & (n[None, :] < N)
     if addend is not None:

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels.gpu.product import Tile, accumulate, choose_tile
+from samebits.kernels.gpu.scalar import follow
 from samebits.kernels.interface import RANK_STEP, Factors, Kernels
 
 _FIELDS = tl.constexpr(4)  # of a table entry: the addresses of a and b, the rank, and the scale's float32 bits
@@ -43,6 +44,7 @@ def _base_and_shrink(
     BK: tl.constexpr,
 ) -> None:
     """The first `extra` columns of programs, SHARES to a slot, multiply by its a. The rest multiply by the weight."""
+    follow(BRIEF=False)
     m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
     own = x + tl.minimum(m, rows - 1) * K
     if tl.program_id(1) >= extra:
@@ -77,6 +79,7 @@ def _expand(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    follow(BRIEF=False)
     m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
     mine, entry = tl.load(slots + m, m < rows, -1) == tl.program_id(2), table + tl.program_id(2) * _FIELDS
     b = tl.multiple_of(tl.load(entry + 1).to(tl.pointer_type(tl.bfloat16)), 16)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.gpu.scalar import EXACT, exp, inverse_rms
+from samebits.kernels.gpu.scalar import CHAINED, exp, follow, inverse_rms
 from samebits.kernels.interface import Heads
 
 _SWIGLU_BLOCK = 1024
@@ -34,6 +34,7 @@ def _add_norm(
 ) -> None:
     i = tl.arange(0, BLOCK)[None, :]
     at = tl.program_id(0).to(tl.int64) * SIZE + i
+    follow()
     row = tl.load(x + at, i < SIZE, 0.0)
     gain = tl.load(weight + i, i < SIZE, 0.0).to(tl.float32)
     if branch is not None:
@@ -46,7 +47,7 @@ def _add_norm(
 def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     rows, size = x.shape
     total, out = x if branch is None else torch.empty_like(x), torch.empty_like(x)
-    _add_norm[(rows,)](x, branch, weight, total, out, eps, size, power_of_two(size), num_warps=_warps(size), **EXACT)
+    _add_norm[(rows,)](x, branch, weight, total, out, eps, size, power_of_two(size), num_warps=_warps(size), **CHAINED)
     return total, out
 
 
@@ -85,17 +86,32 @@ def norm_backward(grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tens
 
 
 @triton.jit
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    wide = gate.to(tl.float32)
+    return (tl.div_rn(wide, 1.0 + exp(-wide)) * up.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def gate_gradients(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """From float32: those of the gate and of up, and SwiGLU's output again."""
+    sigmoid = tl.fdiv(1.0, 1.0 + tl.exp(-gate))
+    shared = grad * sigmoid
+    grad_gate = shared * up * (1.0 + gate * (1.0 - sigmoid))
+    return grad_gate.to(tl.bfloat16), (shared * gate).to(tl.bfloat16), (gate * sigmoid * up).to(tl.bfloat16)
+
+
+@triton.jit
 def _swiglu(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_up + row * 2 * SIZE + i, i < SIZE, 0.0).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * SIZE + SIZE + i, i < SIZE, 0.0).to(tl.float32)
-    tl.store(out + row * SIZE + i, (tl.div_rn(gate, 1.0 + exp(-gate)) * up).to(tl.bfloat16), i < SIZE)
+    follow()
+    at = gate_up + row * 2 * SIZE + i
+    tl.store(out + row * SIZE + i, gated(tl.load(at, i < SIZE, 0.0), tl.load(at + SIZE, i < SIZE, 0.0)), i < SIZE)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     rows, size = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, size)
-    _swiglu[rows, -(-size // _SWIGLU_BLOCK)](gate_up, out, size, _SWIGLU_BLOCK, **EXACT)
+    _swiglu[rows, -(-size // _SWIGLU_BLOCK)](gate_up, out, size, _SWIGLU_BLOCK, **CHAINED)
     return out
 
 
@@ -107,11 +123,10 @@ def _swiglu_backward(
     at = row * 2 * SIZE + i
     gate = tl.load(gate_up + at, i < SIZE, 0.0).to(tl.float32)
     up = tl.load(gate_up + at + SIZE, i < SIZE, 0.0).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    shared = tl.load(grad + row * SIZE + i, i < SIZE, 0.0).to(tl.float32) * sigmoid
-    tl.store(out + at, (shared * up * (1.0 + gate * (1.0 - sigmoid))).to(tl.bfloat16), i < SIZE)
-    tl.store(out + at + SIZE, (shared * gate).to(tl.bfloat16), i < SIZE)
-    tl.store(again + row * SIZE + i, (gate * sigmoid * up).to(tl.bfloat16), i < SIZE)
+    grad_gate, grad_up, value = gate_gradients(tl.load(grad + row * SIZE + i, i < SIZE, 0.0).to(tl.float32), gate, up)
+    tl.store(out + at, grad_gate, i < SIZE)
+    tl.store(out + at + SIZE, grad_up, i < SIZE)
+    tl.store(again + row * SIZE + i, value, i < SIZE)
 
 
 def swiglu_backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
@@ -177,6 +192,7 @@ def _rotate(
     BD: tl.constexpr,
 ) -> None:
     """From `qkv` to the queries, keys and values; or, with `grad_qkv`, from their gradients back."""
+    follow()
     row = tl.program_id(0).to(tl.int64)
     angles = rope + tl.load(positions + row) * SIZE
     at = row * (HEADS + 2 * KV_HEADS) * SIZE
@@ -209,7 +225,7 @@ def _launch_rotate(
     _rotate[len(qkv), -(-heads.query_heads // step) + -(-heads.kv_heads // step)](
         *(qkv, grad_qkv, *parts, slots, positions, heads.rope, heads.query_norm, heads.key_norm, heads.eps),
         *(heads.query_heads, heads.kv_heads, heads.size, step, power_of_two(heads.size)),
-        **EXACT,
+        **CHAINED,
     )
 
 

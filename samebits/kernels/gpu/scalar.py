@@ -1,5 +1,6 @@
 """Scalar rules in Triton: exp, log and the pairwise sum. Every float here is a float32."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -7,6 +8,9 @@ from samebits.kernels import rules
 
 # Every forward kernel is launched with these: no contraction into FMAs, and no flushing of subnormals.
 EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_CHAINS = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 9)
+# A kernel that calls `follow` can be launched while the one before it still runs.
+CHAINED = {**EXACT, "launch_pdl": _CHAINS.value}
 
 _E6, _E5, _E4, _E3, _E2, _E1 = map(tl.constexpr, rules.EXP2_COEFFICIENTS)
 _L4, _L3, _L2, _L1 = map(tl.constexpr, rules.LOG_COEFFICIENTS)
@@ -14,6 +18,15 @@ _LOG2_E_HIGH, _LOG2_E_LOW = map(tl.constexpr, rules.LOG2_E)
 _LN_2_HIGH, _LN_2_LOW = map(tl.constexpr, rules.LN_2)
 _ROUNDER, _FLOOR, _LIMIT = map(tl.constexpr, (rules.ROUNDER, rules.EXP2_FLOOR, rules.EXP_LIMIT))
 _SQRT_HALF = tl.constexpr(rules.SQRT_HALF_BITS)
+
+
+@triton.jit
+def follow(BRIEF: tl.constexpr = True) -> None:
+    """Wait for the kernel before this one; no memory may be touched earlier. A brief kernel lets the next one in."""
+    if _CHAINS:
+        tl.extra.cuda.gdc_wait()
+        if BRIEF:
+            tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
