@@ -5,6 +5,9 @@ import sys
 import time
 from collections.abc import Callable
 
+import torch
+from common import GPU
+
 RANK, SEQUENCES = 32, 2
 
 
@@ -17,9 +20,13 @@ def median_seconds(work: Callable[[], object], repeats: int = 5, warm_ups: int =
     return statistics.median(times[warm_ups:])
 
 
+def steady_seconds(step: Callable[[], object]) -> float:
+    """From one step's end to the next one's, in an unbroken run, so that each interval holds a whole step."""
+    return median_seconds(step, 9, 4) if GPU else median_seconds(step)
+
+
 def main(folder: str, variant: str, length: str) -> None:
     import peft
-    import torch
     from transformers import AutoModelForCausalLM
 
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -38,11 +45,16 @@ def main(folder: str, variant: str, length: str) -> None:
     tokens = torch.randint(base.config.vocab_size, (SEQUENCES, int(length)), device=device)
 
     def step() -> float:
+        """As in our trainer, the loss is read while a GPU is still in the backward pass, so that it never idles."""
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        fetched = loss.detach().to("cpu", non_blocking=True)
+        arrival = torch.cuda.current_stream().record_event() if loss.is_cuda else None
         loss.backward()
-        return loss.item()
+        if arrival:
+            arrival.synchronize()
+        return fetched.item()
 
-    print(median_seconds(step), flush=True)
+    print(steady_seconds(step), flush=True)
     sys.stdin.readline()  # its memory is read meanwhile
 
 

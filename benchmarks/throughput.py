@@ -59,6 +59,9 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
             stock.child.stop()
         if "growth" in parts:
             sampler.child.stop()
+            if figures or "sampling" in parts:  # a peak never falls, so this needs a trainer that has done nothing
+                trainer.child.stop()
+                wait_for(trainer := stack.start("trainer", model, "--token-budget", training.TOKENS))
             training.growth(trainer)
         return figures
 

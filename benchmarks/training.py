@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common import GPU, NOISE, peak_gib, random_tokens, report
-from peer_trainer import RANK, SEQUENCES, median_seconds
+from peer_trainer import RANK, SEQUENCES, median_seconds, steady_seconds
 
 from samebits.stack import Server
 from samebits_client import AdamParams, Datum, ModelInput, Rollout, SamplingParams, ServiceClient, TrainingClient
@@ -36,10 +36,18 @@ def _ragged(tokens: int) -> list[Datum]:
     return data
 
 
+def _wait_for_device(session: TrainingClient) -> None:
+    """A call can return while a GPU is still in its backward pass. A step needs the gradient."""
+    session.optim_step(AdamParams(learning_rate=0)).result()
+
+
 def _seconds(sessions: Sequence[TrainingClient], data: list[Datum], loss: str = "cross_entropy", *counts: int) -> float:
+    """With an optimizer step."""
+
     def call() -> None:
         for future in [session.forward_backward(data, loss) for session in sessions]:
             future.result()
+        _wait_for_device(sessions[0])
 
     return median_seconds(call, *counts)
 
@@ -47,7 +55,8 @@ def _seconds(sessions: Sequence[TrainingClient], data: list[Datum], loss: str = 
 def step(trainer: Server) -> tuple[float, float]:
     """A call's seconds, and the peak memory."""
     session, data = _session(trainer), _supervised(SEQUENCES)
-    seconds, memory, publishing = _seconds([session], data), peak_gib(trainer.workers[0].pid), []
+    seconds = steady_seconds(lambda: session.forward_backward(data, "cross_entropy").result())
+    memory, publishing = peak_gib(trainer.workers[0].pid), []
     for _ in range(3):
         session.forward_backward(data[:1], "cross_entropy")
         session.optim_step(AdamParams()).result()
@@ -69,9 +78,9 @@ def growth(trainer: Server) -> None:
     ragged = _seconds([session], _ragged(10 * TOKENS), "importance_sampling", 1, 0)
     report("A ragged RL batch, of lengths not seen before", 10 * TOKENS / ragged, "uniform", 10 * TOKENS / tenfold)
 
-    long, outputs = _supervised(1, LONG), []
-    seconds = median_seconds(lambda: outputs.append(session.forward_backward(long, "cross_entropy").result()), 1, 0)
-    outputs.append(session.forward(long, "cross_entropy").result())
+    long = _supervised(1, LONG)
+    seconds = _seconds([session], long, "cross_entropy", 1, 0)
+    outputs = [call(long, "cross_entropy").result() for call in (session.forward_backward, session.forward)]
     assert len({out.loss_fn_outputs[0]["logprobs"].to_numpy().tobytes() for out in outputs}) == 1
     print(f"one sequence of {LONG:,} tokens: {seconds:.1f} s in {peak_gib(pid):.1f} GiB, with a forward call's bits")
 

@@ -1,6 +1,7 @@
 """`samebits parity serve`, `samebits score` and `samebits verify`."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,14 +12,12 @@ import typer
 
 from parity_service import report, rollout_files
 from parity_service.gate.command import gate
-from parity_service.options import HeadOnly, OptionalModel, Parity, check_one_place, connect
+from parity_service.options import HeadOnly, OptionalModel, Parity, ParitySettings, check_one_place, connect
 from parity_service.rollout_files import Record
 from samebits import options
 from samebits.errors import InvalidInputError
 from samebits.logs import log_to_stderr
 from samebits.processes import exit_on_signals
-from samebits.serving.sampler_client import SamplerClient
-from samebits.serving.settings import ServerSettings
 from samebits_client import Outcome, Replayed, Rollout, Verdict
 from samebits_client.rollouts import json_logprob
 
@@ -28,17 +27,22 @@ AdapterFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="The PEF
 _Replay = tuple[Callable[[Sequence[Rollout]], Sequence[Replayed]], int, int]  # with the vocabulary and the context
 
 
-def serve(settings: ServerSettings, head_only: HeadOnly = False) -> None:
+def serve(settings: ParitySettings) -> None:
     """Start the parity service. It contacts only the samplers that it is given."""
+    from samebits.parallel.supervisor import share_cores, supervise, under_torchrun
     from samebits.serving.server import check
 
     log_to_stderr(settings.log_format)
-    check(settings)
-    clients = [SamplerClient(url, settings.sampler_key, settings.sampler_admin_key) for url in settings.sampler or ()]
+    settings.clients()  # refuses a bad URL
+    share_cores(settings.ranks or 1)
+    if (settings.ranks or 1) > 1 and not under_torchrun():
+        raise typer.Exit(supervise("parity_service.launch", settings))
+    if not int(os.environ["RANK"] if under_torchrun() else 0):
+        check(settings)
     exit_on_signals()
-    from parity_service.service import run
+    from parity_service import launch
 
-    run(settings, clients, head_only)
+    return launch.run_rank(settings, "env://", None) if under_torchrun() else launch.run_alone(settings)
 
 
 @dataclass(frozen=True)

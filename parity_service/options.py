@@ -1,15 +1,26 @@
-"""Options that `score`, `verify` and `gate` share."""
+"""Options that the parity service's commands share."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
 from samebits.errors import InvalidInputError
+from samebits.serving.sampler_client import SamplerClient
+from samebits.serving.settings import ServerSettings
 from samebits_client import ParityClient
 
 OptionalModel = Annotated[str | None, typer.Option("--model", metavar="NAME|DIR", help="Replay here, with this model.")]
 Parity = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Replay on this parity service.")]
 HeadOnly = Annotated[bool, typer.Option("--head-only", help="Load only the LM head, and replay from hidden states.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParitySettings(ServerSettings):
+    head_only: HeadOnly = False
+
+    def clients(self) -> list[SamplerClient]:
+        return [SamplerClient(url, self.sampler_key, self.sampler_admin_key) for url in self.sampler or ()]
 
 
 def connect(address: str) -> ParityClient:

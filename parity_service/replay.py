@@ -7,35 +7,32 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from parity_service.judge import compare
-from samebits import head, ops
+from parity_service.scorer import Scorer
 from samebits.adapters import Adapter
-from samebits.batch import TOKEN_BUDGETS, Batch, pack
-from samebits.digests import Digests, row_digests
+from samebits.batch import TOKEN_BUDGETS, pack
 from samebits.errors import UnsupportedError
-from samebits.kernels import select
-from samebits.kernels.interface import Factors, Kernels
+from samebits.parallel.ranks import Tensors
 from samebits.program import Program
 from samebits.serving import checks
 from samebits_client import Fingerprint, Outcome, Replayed, Rollout, Verdict
 
 
 class Replayer:
-    """`find_adapter` gives the adapter of a digest."""
+    """`find_adapter` gives the adapter of a digest. Replayers may share a `scorer`."""
 
     def __init__(
-        self, program: Program, find_adapter: Callable[[str], Adapter], token_budget: int | None = None
+        self,
+        program: Program,
+        find_adapter: Callable[[str], Adapter],
+        token_budget: int | None = None,
+        scorer: Scorer | None = None,
     ) -> None:
-        self.program, device = program, program.kernels.device
-        self._token_budget = token_budget or TOKEN_BUDGETS[device.type]
-        self._lora: Callable[[str], dict[str, Factors]] = lru_cache(4)(
-            lambda digest: find_adapter(digest).products(program.sites, device) if digest else {}
-        )
-
-    def _kernels(self, accumulator: str) -> Kernels:
-        own = self.program.kernels
-        return own if accumulator in ("", own.accumulator) else select(own.device, accumulator)
+        self.program, self._scorer = program, scorer or Scorer(program)
+        self._token_budget = token_budget or TOKEN_BUDGETS[program.kernels.device.type]
+        self._find = lru_cache(4)(lambda digest: find_adapter(digest))
 
     def _plan(
         self, rollout: Rollout, adapter: str, accumulator: str, head_only: bool
@@ -47,7 +44,8 @@ class Replayer:
             theirs = replace(theirs, weights_digest="")
         try:
             ours = replace(
-                ours, accumulator=self._kernels(accumulator or (theirs.accumulator if theirs else "")).accumulator
+                ours,
+                accumulator=self._scorer.kernels(accumulator or (theirs.accumulator if theirs else "")).accumulator,
             )
         except UnsupportedError as error:
             if accumulator:
@@ -113,55 +111,39 @@ class Replayer:
             results.append(Replayed(logprobs, verdict, fingerprint, digests[index], head_only))
         return results
 
-    @torch.no_grad()
+    def _ask(
+        self, operation: str, rollouts: Sequence[Rollout], adapter: str, accumulator: str, **more: Tensor
+    ) -> Tensors:
+        if adapter:
+            found = self._find(adapter)  # even if it is loaded: that may have been for another owner
+            if adapter not in self._scorer.adapters:
+                factors, settings = found.message()
+                self._scorer.ask("load", factors, digest=adapter, settings=settings)
+        inputs, counts = [[*r.prompt_ids, *r.tokens[:-1]] for r in rollouts], [len(r.tokens) for r in rollouts]
+        ends = np.cumsum(list(map(len, inputs))).tolist()
+        arrays = {
+            "inputs": np.concatenate(inputs),
+            "lengths": np.array(list(map(len, inputs))),
+            "rows": np.concatenate([range(end - count, end) for end, count in zip(ends, counts, strict=True)]),
+            "targets": np.concatenate([r.tokens for r in rollouts], dtype=np.int64),
+            "seeds": np.repeat([r.sampling.seed or 0 for r in rollouts], counts),
+            "sampling": np.repeat(np.array([checks.sampling(r.sampling).row for r in rollouts], np.float64), counts, 0),
+        }
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()} | more
+        return self._scorer.ask(operation, tensors, adapter=adapter, accumulator=accumulator)
+
     def _score(
         self, rollouts: Sequence[Rollout], adapter: str, accumulator: str, head_only: bool
     ) -> list[tuple[list[float], list[int]]]:
         """Each rollout's logprobs, and the tokens that its seed draws."""
-        kernels, lora, layer = self._kernels(accumulator), self._lora(adapter), self.program.model.lm_head
-        inputs, counts = [[*r.prompt_ids, *r.tokens[:-1]] for r in rollouts], [len(r.tokens) for r in rollouts]
-        batch = Batch.packed(kernels, np.concatenate(inputs).tolist(), list(map(len, inputs)), lora)
-
-        def joined(parts: Sequence[Sequence[int]]) -> torch.Tensor:
-            return torch.tensor([value for part in parts for value in part], device=kernels.device)
-
-        ends = np.cumsum(list(map(len, inputs))).tolist()
-        rows = joined([range(end - count, end) for end, count in zip(ends, counts, strict=True)])
-        query = head.Query(
-            joined([r.tokens for r in rollouts]),
-            head.repeated([checks.sampling(r.sampling) for r in rollouts], counts, kernels.device),
-            draws=(
-                joined([[r.sampling.seed or 0] * len(r.tokens) for r in rollouts]),
-                batch.sequences.positions[rows] + 1,
-            ),
-        )
-        if head_only:
-            hidden = torch.tensor(np.concatenate([r.hidden_states for r in rollouts])).to(
-                kernels.device, torch.bfloat16
-            )
-        else:
-            hidden = self.program.model(batch)[rows]
-        scores = head.score(kernels, hidden, layer.weight, lora.get(layer.name), query)
-        pairs = zip(scores.logprobs.cpu().split(counts), scores.drawn.cpu().split(counts), strict=True)
+        more = {"hidden": torch.tensor(np.concatenate([r.hidden_states for r in rollouts]))} if head_only else {}
+        found, counts = self._ask("score", rollouts, adapter, accumulator, **more), [len(r.tokens) for r in rollouts]
+        pairs = zip(found["logprobs"].split(counts), found["drawn"].split(counts), strict=True)
         return [(logprobs.tolist(), drawn.tolist()) for logprobs, drawn in pairs]
 
-    @torch.no_grad()
-    def inspect(self, rollout: Rollout) -> tuple[Digests, list[int]]:
-        """Every operation's digest at each position, and the size of each output token's kept set."""
-        kernels = self._kernels(rollout.fingerprint.accumulator if rollout.fingerprint else "")
-        lora, layer, tokens = (
-            self._lora(rollout.adapter_digest or ""),
-            self.program.model.lm_head,
-            [*rollout.prompt_ids, *rollout.tokens[:-1]],
-        )
-        batch = Batch.packed(kernels, tokens, [len(tokens)], lora)
-        batch.tap = digests = Digests()
-        rows = batch.sequences.positions[len(rollout.prompt_ids) - 1 :]
-        hidden, of_logits, sizes = self.program.model(batch)[rows], [], []
-        for chunk in head.chunks(len(rows), len(layer.weight), kernels.device):
-            logits = ops.project(kernels, lora, layer.name, hidden[chunk], layer.weight, None, torch.float32)
-            sampling = head.repeated([checks.sampling(rollout.sampling)], [len(logits)], kernels.device)
-            of_logits.append(row_digests(logits))
-            sizes += kernels.logprobs(logits, kernels.distribution(logits, sampling), None).isfinite().sum(1).tolist()
-        digests.add_logits(rows, torch.cat(of_logits))
-        return digests, sizes
+    def inspect(self, rollout: Rollout) -> tuple[dict[str, list[int]], list[int]]:
+        """By operation, its digest at each position; and the size of each output token's kept set."""
+        accumulator = rollout.fingerprint.accumulator if rollout.fingerprint else ""
+        found = self._ask("inspect", [rollout], rollout.adapter_digest or "", accumulator)
+        kept = found.pop("kept").tolist()
+        return {operation: column.tolist() for operation, column in found.items()}, kept

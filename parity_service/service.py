@@ -1,27 +1,21 @@
-"""ParityService and GateService, and the server that hosts them."""
+"""ParityService and GateService."""
 
 import asyncio
-import tempfile
 import threading
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from concurrent.futures import Executor
 from typing import Any
 
 from parity_service.gate.run import Gate
 from parity_service.replay import Replayer
+from parity_service.scorer import Scorer
 from samebits.errors import InvalidInputError, PreconditionError, UnavailableError
-from samebits.kernels import select
-from samebits.program import Program
 from samebits.serving import telemetry
-from samebits.serving.access import PerOwner, owner_folder
+from samebits.serving.access import PerOwner
 from samebits.serving.adapter_store import AdapterStore
-from samebits.serving.model_service import ModelService
 from samebits.serving.sampler_client import SamplerClient
-from samebits.serving.server import serve
-from samebits.serving.settings import ServerSettings
 from samebits_client import ReplayResult, Rollout
-from samebits_client.v1 import gate_pb2, gate_pb2_grpc, parity_pb2_grpc
+from samebits_client.v1 import gate_pb2
 from samebits_client.v1 import parity_pb2 as pb
 
 
@@ -39,13 +33,17 @@ def _count(verdict: pb.Verdict) -> None:
 
 class ParityService:
     def __init__(
-        self, program: Program, stores: PerOwner[AdapterStore], samplers: Sequence[SamplerClient], budget: int | None
+        self,
+        scorer: Scorer,
+        thread: Executor,
+        stores: PerOwner[AdapterStore],
+        samplers: Sequence[SamplerClient],
+        budget: int | None,
     ) -> None:
-        self._program, self._stores = program, stores
-        self._replayers = PerOwner(lambda _: Replayer(program, stores().get, budget))
+        self._scorer, self._thread, self._stores = scorer, thread, stores
+        self._replayers = PerOwner(lambda _: Replayer(scorer.program, stores().get, budget, scorer))
         self._samplers = {sampler.url: sampler for sampler in samplers}
         self._gating = {url: asyncio.Lock() for url in self._samplers}  # two runs would disturb each other's probes
-        self._thread = ThreadPoolExecutor(1, "replay", select, (program.kernels.device,))
         self._throughput = telemetry.Throughput("replay")
 
     def _replay(self, replayer: Replayer, request: pb.ReplayRequest, gone: threading.Event) -> pb.ReplayResponse:
@@ -77,21 +75,8 @@ class ParityService:
         client = SamplerClient(own.url, own.key, request.admin_key or own.admin_key)
         try:
             async with self._gating[own.url]:
-                async for event in Gate(self._program, self._stores().get, self._thread, request).run(client):
+                async for event in Gate(self._scorer, self._stores().get, self._thread, request).run(client):
                     _count(event.report.verdict)
                     yield event
         finally:
             await client.close()
-
-
-def run(s: ServerSettings, samplers: Sequence[SamplerClient], head_only: bool) -> None:
-    program = Program(s.model, select(s.device, s.accumulator), head_only, s.max_sequence_length).load()
-    with tempfile.TemporaryDirectory(prefix="samebits-parity-") as folder:
-        stores = PerOwner(lambda owner: AdapterStore(owner_folder(Path(folder), owner), program, s.keep_adapters))
-        service: Any = ParityService(program, stores, samplers, s.token_budget)
-        services = {
-            "ParityService": lambda server: parity_pb2_grpc.add_ParityServiceServicer_to_server(service, server),
-            "GateService": lambda server: gate_pb2_grpc.add_GateServiceServicer_to_server(service, server),
-            "ModelService": ModelService(program, stores).add_to,
-        }
-        asyncio.run(serve("parity service", s, services))

@@ -21,10 +21,12 @@ from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.hub import parse_json, read_bytes
 from samebits.kernels.interface import RANK_STEP, Factors
 from samebits.layers import Site
+from samebits.parallel.group import cut
 from samebits.program import Program
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 
 FORMAT_VERSION = 1
+KINDS = ("lora_A", "lora_B")
 _KEY = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|base_layer)\.weight")
 # PEFT options that change the arithmetic. Each must be unset.
 _UNSUPPORTED = (
@@ -72,21 +74,31 @@ class Adapter:
 
     def to_bytes(self, base_model: str) -> bytes:
         """adapter_model.safetensors. It holds the config too, so that one file can travel."""
-        tensors = {
-            f"base_model.model.{site}.lora_{letter}.weight": factor.contiguous()
-            for site, pair in self.factors.items()
-            for letter, factor in zip("AB", pair, strict=True)
-        }
+        tensors = {f"base_model.model.{key}.weight": x.contiguous() for key, x in self.message()[0].items()}
         about = {"format": "pt", "samebits_version": str(FORMAT_VERSION), "adapter_config": self.config(base_model)}
         return safetensors.torch.save(tensors, about)
 
     def products(self, sites: Mapping[str, Site], device: torch.device) -> dict[str, Factors]:
-        """The factors of each product that has an adapted site."""
-        adapted = {name: sites[name] for name in self.factors}
+        """The factors of each product that has an adapted site, of the sites and rows that this rank holds."""
+        adapted = {name: site for name, site in sites.items() if name in self.factors}
         products = blank_products(adapted, self.rank, self.scale, device)
         for site, a_block, b_block in blocks(adapted, self.rank):
-            products[site.product].a[a_block], products[site.product].b[b_block] = self.factors[site.name]
+            a, b = self.factors[site.name]
+            products[site.product].a[a_block], products[site.product].b[b_block] = a, b[cut(site.rows)]
         return products
+
+    def message(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Its tensors and settings, for other ranks."""
+        tensors = {
+            f"{site}.{kind}": x for site, pair in self.factors.items() for kind, x in zip(KINDS, pair, strict=True)
+        }
+        return tensors, {"rank": self.rank, "alpha": self.alpha, "rank_stabilised": self.rank_stabilised}
+
+    @staticmethod
+    def from_message(tensors: Mapping[str, Tensor], rank: int, alpha: float, rank_stabilised: bool) -> "Adapter":
+        sites = [key.removesuffix(".lora_A") for key in tensors if key.endswith(".lora_A")]
+        pairs = {site: (tensors[f"{site}.lora_A"], tensors[f"{site}.lora_B"]) for site in sites}
+        return Adapter(rank, alpha, pairs, rank_stabilised)
 
 
 def lora_scale(rank: int, alpha: float, rank_stabilised: bool) -> float:
@@ -106,7 +118,7 @@ def blocks(sites: Mapping[str, Site], rank: int) -> Iterator[tuple[Site, tuple[s
     for site in sites.values():
         ranks = slice(used[site.product], used[site.product] + rank)
         used[site.product] += padded_rank(rank)
-        yield site, (ranks, slice(None)), (slice(site.offset, site.offset + site.outputs), ranks)
+        yield site, (ranks, slice(None)), (slice(site.offset, site.offset + len(site.rows)), ranks)
 
 
 def blank_products(sites: Mapping[str, Site], rank: int, scale: float, device: torch.device) -> dict[str, Factors]:

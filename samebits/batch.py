@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samebits.kernels.interface import Factors, Kernels, Router, Sequences
+from samebits.kernels.interface import Factors, Kernels, Router, Sequences, sent
 
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}  # the default size of a micro-batch
 
@@ -45,7 +45,7 @@ class Batch:
     @staticmethod
     def packed(kernels: Kernels, tokens: Tensor | Sequence[int], lengths: Sequence[int], lora: Lora) -> "Batch":
         """Whole sequences, laid end to end."""
-        ids = torch.as_tensor(tokens).to(kernels.device, torch.int64)
+        ids = sent(torch.as_tensor(tokens, dtype=torch.int64), kernels.device)
         return Batch(kernels, ids, Sequences.packed(lengths, kernels.device), lora)
 
 

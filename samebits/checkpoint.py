@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.hub import INDEX_FILE, model_folder, read_json
 from samebits.kernels import rules
-from samebits.layers import LanguageModel, Stored
+from samebits.layers import Stored
 from samebits.models import FAMILIES
+from samebits.models.base import LanguageModel
+from samebits.parallel.group import Group, cut, sizes
 
 T = TypeVar("T")
 _FLOATS = ("BF16", "F16", "F32")
@@ -39,7 +41,7 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _stored(model: nn.Module) -> Iterator[tuple[Tensor, Mapping[str, int]]]:
+def _stored(model: nn.Module) -> Iterator[tuple[Tensor, Mapping[str, range]]]:
     for module in model.modules():
         if isinstance(module, Stored):
             for attribute, sources in module.sources.items():
@@ -48,7 +50,9 @@ def _stored(model: nn.Module) -> Iterator[tuple[Tensor, Mapping[str, int]]]:
 
 def tensor_shapes(model: nn.Module) -> dict[str, list[int]]:
     """The tensors that a checkpoint of this model holds."""
-    return {name: [rows, *weight.shape[1:]] for weight, sources in _stored(model) for name, rows in sources.items()}
+    return {
+        name: [len(rows), *weight.shape[1:]] for weight, sources in _stored(model) for name, rows in sources.items()
+    }
 
 
 class Checkpoint:
@@ -92,9 +96,9 @@ class Checkpoint:
         """What is read of the model."""
         return model.lm_head if self.head_only else model
 
-    def head_weight(self, model: LanguageModel) -> Tensor:
+    def head_weight(self, model: LanguageModel, rows: slice = slice(None)) -> Tensor:
         (name,) = model.lm_head.sources["weight"]
-        return self.tensor(name)
+        return self.tensor(name, rows)
 
     def build(self, device: torch.device) -> LanguageModel:
         """The model, without weights, after checking that the files hold just what it needs."""
@@ -114,22 +118,27 @@ class Checkpoint:
                 raise UnsupportedError(f"{self.folder}: the tensor {name} has no place in a {self.family} model")
         return model
 
-    def load(self, model: nn.Module, device: torch.device, rank: int = 0) -> None:
-        """Fill the weights. Of one that is sharded by rows (a DTensor), read only this rank's."""
+    def load(self, model: nn.Module, device: torch.device) -> None:
+        """Fill the weights. Only the rows that this rank holds are read: a narrowed layer's, or a DTensor's."""
         model.to_empty(device=device)
         for weight, sources in _stored(model):
-            local: Tensor = weight.to_local() if hasattr(weight, "to_local") else weight
-            ranks = weight.device_mesh.size() if hasattr(weight, "device_mesh") else 1
-            start = -rank * -(-len(weight) // ranks) if ranks > 1 else 0  # of each source, in local rows
+            local, start = weight, 0  # of each source, in local rows
+            if mesh := getattr(weight, "device_mesh", None):
+                local, start = weight.to_local(), -mesh.get_local_rank() * -(-len(weight) // mesh.size())  # type: ignore[attr-defined]
             for name, rows in sources.items():
-                first, last = max(start, 0), min(start + rows, len(local))
+                first, last = max(start, 0), min(start + len(rows), len(local))
                 if first < last:
-                    local.detach()[first:last].copy_(self.tensor(name, slice(first - start, last - start)))
-                start += rows
+                    local.detach()[first:last].copy_(self.tensor(name, cut(rows[first - start : last - start])))
+                start += len(rows)
 
-    def digests(self, model: nn.Module) -> dict[str, str]:
-        """The digest of each tensor that the model reads. File layout and stored precision do not change it."""
-        return in_threads(lambda name: tensor_digest(self.tensor(name)), tensor_shapes(model))
+    def digests(self, names: Sequence[str], group: Group, device: torch.device) -> dict[str, str]:
+        """File layout and stored precision do not change a tensor's digest. Each rank reads some of the tensors."""
+        own = in_threads(lambda name: tensor_digest(self.tensor(name)), names[cut(group.own(len(names)))])
+        if group.alone:
+            return own
+        rows = torch.tensor([list(bytes.fromhex(digest)) for digest in own.values()], dtype=torch.uint8, device=device)
+        every = group.gather(rows.view(-1, 32), sizes(len(names), group.size)).tolist()
+        return {name: bytes(row).hex() for name, row in zip(names, every, strict=True)}
 
 
 def read_config(folder: Path) -> Any:

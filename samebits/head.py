@@ -1,7 +1,7 @@
 """The one head, behind one autograd boundary. It works through rows in chunks, and never holds all their logits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,26 @@ from torch import Tensor
 from torch.autograd import Function
 
 from samebits import ops
-from samebits.kernels.interface import Distribution, Factors, Kernels, RowSampling
+from samebits.kernels.interface import Distribution, Factors, Kernels, RowSampling, sent
+from samebits.parallel.group import ALONE
+from samebits.parallel.shards import Rows, Shards, Softmax, check_geometry
 from samebits.sampling import NO_TOP_K, Sampling
 
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 160 << 20}
+
+
+@dataclass(frozen=True)
+class Head:
+    """The LM head's rows that this rank holds."""
+
+    weight: Tensor
+    factors: Factors | None = None
+    dtype: torch.dtype = torch.float32  # what the family rounds its logits to
+
+    def logits(self, kernels: Kernels, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """As float32, with LoRA's low-rank activations."""
+        logits, low = ops.affine(kernels, hidden, self.weight, None, self.factors, self.dtype)
+        return logits.float(), low
 
 
 @dataclass(frozen=True)
@@ -21,7 +37,7 @@ class Teacher:
     """Another model's distribution over the same vocabulary, as its hidden states and head."""
 
     hidden: Tensor
-    weight: Tensor
+    weight: Tensor  # this shard's rows
     reverse: bool  # KL(ours || teacher's), or else the other way round
 
 
@@ -52,7 +68,7 @@ class Scores:
 def row_sampling(table: torch.Tensor, device: torch.device) -> RowSampling:
     """From a float64 table on the host, with one `Sampling.row` for each row."""
     ranked = bool(((table[:, 1] < NO_TOP_K) | (table[:, 2] < 1)).any())
-    temperature, top_k, top_p, min_p = table.T.contiguous().to(device)
+    temperature, top_k, top_p, min_p = sent(table.T.contiguous(), device)
     return RowSampling(temperature.float(), top_k.int(), top_p.float(), min_p.float(), ranked)
 
 
@@ -78,24 +94,51 @@ def plain_logprobs(kernels: Kernels, logits: Tensor, tokens: Tensor | None) -> T
     return kernels.logprobs(logits, kernels.distribution(logits, unfiltered(len(logits), logits.device)), tokens)
 
 
-def _restricted(logits: Tensor, query: Query, rows: slice) -> Tensor:
+def _plain(softmax: Softmax, logits: Tensor) -> Distribution:
+    return softmax.distribution(logits, unfiltered(len(logits), logits.device))
+
+
+def _restricted(logits: Tensor, query: Query, rows: slice, ids: range) -> Tensor:
     if query.kept is None:
         return logits
     here = (query.kept[0] >= rows.start) & (query.kept[0] < rows.stop)
-    row, token = query.kept[0][here] - rows.start, query.kept[1][here]
-    return logits.index_fill(0, row.unique(), -torch.inf).index_put_((row, token), logits[row, token])
+    row, token = query.kept[0][here] - rows.start, query.kept[1][here] - ids.start
+    own = (token >= 0) & (token < len(ids))
+    return logits.index_fill(0, row.unique(), -torch.inf).index_put_(
+        (row[own], token[own]), logits[row[own], token[own]]
+    )
 
 
-def _divergence(kernels: Kernels, logits: Tensor, teacher: Teacher, rows: slice) -> tuple[Tensor, Tensor]:
+def _divergence(softmax: Softmax, logits: Tensor, teacher: Teacher, rows: slice) -> tuple[Tensor, Tensor]:
     """Each row's KL, and its gradient with respect to the logits."""
-    ours = plain_logprobs(kernels, logits, None)
-    theirs = plain_logprobs(kernels, kernels.product(teacher.hidden[rows], teacher.weight, dtype=torch.float32), None)
+    both = logits, softmax.kernels.product(teacher.hidden[rows], teacher.weight, dtype=torch.float32)
+    ours, theirs = (softmax.kernels.logprobs(x, _plain(softmax, x), None) for x in both)
+    del both
     gap = ours - theirs
     ours, theirs = ours.exp_(), theirs.exp_()
     if not teacher.reverse:
-        return -gap.mul_(theirs).sum(-1), ours.sub_(theirs)
-    value = (ours * gap).sum(-1)
+        return softmax.group.add(-gap.mul_(theirs).sum(-1)), ours.sub_(theirs)
+    value = softmax.group.add((ours * gap).sum(-1))
     return value, gap.sub_(value[:, None]).mul_(ours)
+
+
+def _whole(query: Query, softmax: Softmax, ranked: bool, pairs: Sequence[int]) -> Query:
+    """The query about every rank's rows. `pairs` counts each rank's recorded kept tokens."""
+    if softmax.blocks is None:
+        return query
+    gather, s, kept = softmax.all_rows, query.sampling, None
+    if any(pairs):
+        row, token = query.kept or (query.tokens[:0], query.tokens[:0])
+        row = row + sum(softmax.blocks[: softmax.group.rank])
+        kept = softmax.group.gather(row, pairs), softmax.group.gather(token, pairs)
+    return replace(
+        query,
+        tokens=gather(query.tokens),
+        sampling=RowSampling(gather(s.temperature), gather(s.top_k), gather(s.top_p), gather(s.min_p), ranked),
+        kept=kept,
+        draws=query.draws and (gather(query.draws[0]), gather(query.draws[1])),
+        teacher=query.teacher and replace(query.teacher, hidden=gather(query.teacher.hidden)),
+    )
 
 
 class _Head(Function):
@@ -106,77 +149,78 @@ class _Head(Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        kernels: Kernels,
-        weight: Tensor,
-        factors: Factors | None,
-        query: Query,
-        *trained: Tensor,
-    ) -> tuple[Tensor, ...]:
-        hidden = hidden.detach()
+    def forward(ctx: Any, hidden: Tensor, softmax: Softmax, head: Head, query: Query, *trained: Tensor) -> Any:
+        kernels, hidden = softmax.kernels, softmax.all_rows(hidden.detach())
         wanted = (True, query.plain, query.teacher is not None, query.entropy)
         logprobs, plain, divergence, entropy = (
             hidden.new_empty(len(hidden) * on, dtype=torch.float32) for on in wanted
         )
         drawn = query.tokens.new_empty(0 if query.draws is None else len(hidden))
-        distributions: list[Distribution] = []
+        distributions: list[tuple[slice, Distribution]] = []
         early = ctx.needs_input_grad[0] and not (trained or query.plain or query.teacher)
         directions = torch.empty_like(hidden) if early else None
-        for rows in chunks(len(hidden), len(weight), hidden.device):
-            logits, _low = ops.affine(kernels, hidden[rows], weight, None, factors, torch.float32)
+        for rows in chunks(len(hidden), max(softmax.widths), hidden.device):
+            logits, tokens = head.logits(kernels, hidden[rows])[0], query.tokens[rows]
             if query.plain:
-                plain[rows] = plain_logprobs(kernels, logits, query.tokens[rows])
+                plain[rows] = softmax.logprobs(logits, _plain(softmax, logits), tokens)
             if query.teacher is not None:
-                divergence[rows] = _divergence(kernels, logits, query.teacher, rows)[0]
-            logits = _restricted(logits, query, rows)
-            distributions.append(distribution := kernels.distribution(logits, query.sampling[rows]))
-            logprobs[rows] = kernels.logprobs(logits, distribution, query.tokens[rows])
+                divergence[rows] = _divergence(softmax, logits, query.teacher, rows)[0]
+            logits = _restricted(logits, query, rows, softmax.ids)
+            distributions.append((rows, distribution := softmax.distribution(logits, query.sampling[rows])))
+            logprobs[rows] = softmax.logprobs(logits, distribution, tokens)
             if query.entropy:
-                entropy[rows] = torch.special.entr(kernels.logprobs(logits, distribution, None).exp_()).sum(-1)
+                own = torch.special.entr(kernels.logprobs(logits, distribution, None).exp_()).sum(-1)
+                entropy[rows] = softmax.group.add(own)
             if query.draws is not None:
-                drawn[rows] = kernels.draw(logits, distribution, query.draws[0][rows], query.draws[1][rows])
+                drawn[rows] = softmax.draw(logits, distribution, query.draws[0][rows], query.draws[1][rows])
             if directions is not None:
-                slopes = kernels.logprobs_backward(
-                    torch.ones_like(logprobs[rows]), logits, distribution, query.tokens[rows]
-                )
-                grad_low = ops.low_gradient(kernels, slopes, factors)
-                directions[rows] = ops.input_gradient(kernels, slopes, grad_low, weight, factors)
+                slopes = softmax.logprobs_backward(torch.ones_like(logprobs[rows]), logits, distribution, tokens)
+                grad_low = ops.low_gradient(kernels, slopes, head.factors)
+                directions[rows] = ops.input_gradient(kernels, slopes, grad_low, head.weight, head.factors)
                 del slopes
             del logits  # before the next chunk's are made
-        ctx.fixed = kernels, weight, factors, query, distributions, logprobs == -torch.inf
-        ctx.save_for_backward(hidden, directions)
-        ctx.mark_non_differentiable(entropy, drawn)
-        return logprobs, plain, divergence, entropy, drawn
+        results = tuple(map(softmax.own_rows, (logprobs, plain, divergence, entropy, drawn)))
+        ctx.fixed = softmax, head, query, distributions, results[0] == -torch.inf
+        ctx.save_for_backward(*((hidden, None) if directions is None else (None, softmax.own_sums(directions))))
+        ctx.mark_non_differentiable(*results[3:])
+        return results
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_plain: Tensor, grad_divergence: Tensor, *_: Tensor) -> tuple[Any, ...]:
-        kernels, weight, factors, query, distributions, outside = ctx.fixed
-        hidden, directions = ctx.saved_tensors
+        softmax, head, query, distributions, outside = ctx.fixed
+        kernels, (hidden, directions) = softmax.kernels, ctx.saved_tensors
         grad = grad.masked_fill(outside, 0)
         if directions is not None:
-            return torch.mul(directions, grad[:, None], out=torch.empty_like(directions)), None, None, None, None
+            return torch.mul(directions, grad[:, None], out=torch.empty_like(directions)), None, None, None
+        grad = softmax.all_rows(grad)
+        grad_plain = softmax.all_rows(grad_plain.contiguous()) if query.plain else grad_plain
+        grad_divergence = softmax.all_rows(grad_divergence) if query.teacher else grad_divergence
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        totals = [leaf.new_zeros(leaf.shape) for leaf in ops.leaves(factors)]
-        for rows, distribution in zip(chunks(len(hidden), len(weight), hidden.device), distributions, strict=True):
-            logits, low = ops.affine(kernels, hidden[rows], weight, None, factors, torch.float32)
-            tokens = query.tokens[rows]
-            result = kernels.logprobs_backward(grad[rows], _restricted(logits, query, rows), distribution, tokens)
+        totals = [leaf.new_zeros(leaf.shape) for leaf in ops.leaves(head.factors)]
+        for rows, distribution in distributions:
+            (logits, low), tokens = head.logits(kernels, hidden[rows]), query.tokens[rows]
+            kept = _restricted(logits, query, rows, softmax.ids)
+            result = softmax.logprobs_backward(grad[rows], kept, distribution, tokens)
             if query.plain:
-                whole = kernels.distribution(logits, unfiltered(len(logits), logits.device))
-                result += kernels.logprobs_backward(grad_plain[rows].contiguous(), logits, whole, tokens)
+                result += softmax.logprobs_backward(grad_plain[rows], logits, _plain(softmax, logits), tokens)
             if query.teacher is not None:
-                result += _divergence(kernels, logits, query.teacher, rows)[1].mul_(grad_divergence[rows, None])
-            del logits
-            grad_low = ops.low_gradient(kernels, result, factors)
+                result += _divergence(softmax, logits, query.teacher, rows)[1].mul_(grad_divergence[rows, None])
+            del logits, kept
+            grad_low = ops.low_gradient(kernels, result, head.factors)
             if grad_hidden is not None:
-                grad_hidden[rows] = ops.input_gradient(kernels, result, grad_low, weight, factors)
+                grad_hidden[rows] = ops.input_gradient(kernels, result, grad_low, head.weight, head.factors)
             if totals:
                 torch._foreach_add_(totals, list(ops.factor_gradients(kernels, result, grad_low, hidden[rows], low)))
-        return grad_hidden, None, None, None, None, *totals
+        return None if grad_hidden is None else softmax.own_sums(grad_hidden), None, None, None, *totals
 
 
-def score(kernels: Kernels, hidden: Tensor, weight: Tensor, factors: Factors | None, query: Query) -> Scores:
-    """Answer a query about the rows `hidden`, under the head `weight` and its LoRA factors."""
-    return Scores(*_Head.apply(hidden, kernels, weight, factors, query, *ops.leaves(factors)))
+def score(kernels: Kernels, hidden: Tensor, head: Head, query: Query, shards: Shards | None = None) -> Scores:
+    """Answer a query about the rows `hidden`. With `shards`, all of their ranks must ask, for the same things."""
+    shards = shards or Shards(ALONE, len(head.weight), Rows.REPLICATED)
+    rows, tokens, widths, ranked, pairs = shards.group.numbers(
+        len(hidden), len(head.weight), hidden.shape[1], query.sampling.ranked, len(query.kept[0]) if query.kept else 0
+    )
+    check_geometry(shards, rows, tokens, widths)
+    softmax = Softmax(kernels, shards, rows)
+    query = _whole(query, softmax, any(ranked), pairs)
+    return Scores(*_Head.apply(hidden, softmax, head, query, *ops.leaves(head.factors)))

@@ -1,7 +1,8 @@
 """The layers that model families are composed of. Each is told its Hugging Face name."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from samebits import ops
 from samebits.batch import Batch
 from samebits.kernels.interface import Heads
+from samebits.parallel.group import span
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Site:
     product: str
     inputs: int
     outputs: int
-    offset: int
+    rows: range  # of its outputs: those that this rank holds
+    offset: int  # of the first of them in the product
     product_outputs: int
 
 
@@ -29,11 +32,17 @@ class Stored(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.sources: dict[str, Mapping[str, int]] = {}
+        self.sources: dict[str, Mapping[str, range]] = {}
 
     def _declare(self, attribute: str, sources: Mapping[str, int], *width: int) -> nn.Parameter:
-        self.sources[attribute] = sources
+        self.sources[attribute] = {name: range(rows) for name, rows in sources.items()}
         return nn.Parameter(torch.empty(sum(sources.values()), *width, dtype=torch.bfloat16, device="meta"), False)
+
+    def narrow(self, kept: Sequence[range]) -> None:
+        """Hold only these rows of each source. Before loading."""
+        for attribute, sources in self.sources.items():
+            self.sources[attribute] = dict(zip(sources, kept, strict=True))
+            setattr(self, attribute, nn.Parameter(getattr(self, attribute)[: sum(map(len, kept))].clone(), False))
 
 
 class Table(Stored):
@@ -50,21 +59,28 @@ class Linear(Stored):
     def __init__(self, inputs: int, sites: Mapping[str, int], bias: bool = False, stored_as: str | None = None) -> None:
         super().__init__()
         self.name, *others = sites
-        self._label = "+".join([self.name, *(site.rpartition(".")[2] for site in others)])
+        self.label = "+".join([self.name, *(site.rpartition(".")[2] for site in others)])
         self.weight = self._declare("weight", {f"{stored_as or site}.weight": n for site, n in sites.items()}, inputs)
         self.bias = self._declare("bias", {f"{site}.bias": n for site, n in sites.items()}) if bias else None
-        self.sites: list[Site] = []
-        for site, outputs in sites.items():
-            offset = sum(earlier.outputs for earlier in self.sites)
-            self.sites.append(Site(site, self.name, inputs, outputs, offset, sum(sites.values())))
+        self._place([Site(site, self.name, inputs, n, range(n), 0, 0) for site, n in sites.items()])
+
+    def _place(self, sites: Sequence[Site]) -> None:
+        offsets = [0, *accumulate(len(site.rows) for site in sites)]
+        self.sites = [replace(site, offset=offsets[i], product_outputs=offsets[-1]) for i, site in enumerate(sites)]
+
+    def narrow(self, kept: Sequence[range]) -> None:
+        super().narrow(kept)
+        self._place([replace(site, rows=rows) for site, rows in zip(self.sites, kept, strict=True)])
 
     def trained(self, batch: Batch) -> ops.Weights | None:
         """If this pass takes a gradient for its factors."""
         factors = batch.lora.get(self.name) if isinstance(batch.lora, Mapping) and torch.is_grad_enabled() else None
-        return (self.weight, self.bias, factors) if isinstance(factors, ops.TrainableFactors) and factors.leaves else None
+        return (
+            (self.weight, self.bias, factors) if isinstance(factors, ops.TrainableFactors) and factors.leaves else None
+        )
 
     def forward(self, x: Tensor, batch: Batch, gated: bool = False) -> Tensor:
-        return batch.shown(self._label, ops.linear(batch, self.name, x, self.weight, self.bias, gated))
+        return batch.shown(self.label, ops.linear(batch, self.name, x, self.weight, self.bias, gated))
 
 
 class AddNorm(Table):
@@ -79,17 +95,64 @@ class AddNorm(Table):
         return total, batch.shown(self.name, normed)
 
 
-class GatedMlp(nn.Module):
+@dataclass(frozen=True)
+class Share:
+    """Part of a `Branch`: outputs of each site of its first product, and the inputs of its second that they give."""
+
+    first: Sequence[range]
+    second: range
+
+
+class Branch(nn.Module):
+    """Two products, between which the work falls into independent parts: heads, or columns."""
+
+    name: str
+    first: Linear
+    second: Linear
+    most_shares: int
+    mixes_rows: ClassVar[bool] = False
+
+    def share(self, count: int, index: int) -> Share:
+        raise NotImplementedError
+
+    def keep(self, share: Share) -> None:
+        """From now on, the first product gives only this share."""
+
+
+class GatedMlp(Branch):
     def __init__(self, name: str, hidden: int, inner: int, bias: bool) -> None:
         super().__init__()
-        self.gate_up = Linear(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias)
-        self.down = Linear(inner, {f"{name}.down_proj": hidden}, bias)
+        self.name, self.most_shares = name, inner
+        self.first = Linear(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias)
+        self.second = Linear(inner, {f"{name}.down_proj": hidden}, bias)
+
+    def share(self, count: int, index: int) -> Share:
+        columns = span(self.most_shares, count, index)
+        return Share([columns, columns], columns)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        first, second = self.gate_up.trained(batch), self.down.trained(batch)
+        first, second = self.first.trained(batch), self.second.trained(batch)
         if first and second:
             return ops.adapted_mlp(batch.kernels, x, first, second)
-        return self.down(self.gate_up(x, batch), batch, gated=True)
+        gate_up = self.first(x, batch)
+        if gate_up.requires_grad:
+            return self.second(gate_up, batch, gated=True)
+        return self.second(batch.shown(f"{self.name}.swiglu", batch.kernels.swiglu(gate_up)), batch)
+
+
+def share_heads(heads: int, groups: int, count: int, index: int) -> tuple[range, range]:
+    """One of `count` shares of the heads, and the groups that they belong to: whole groups, or else part of one."""
+    each = heads // groups
+    if count <= groups:
+        own = span(groups, count, index)
+        return scaled(own, each), own
+    group, sharers = next((g, sharers) for g in range(groups) if index in (sharers := span(count, groups, g)))
+    within = span(each, len(sharers), index - sharers.start)
+    return range(group * each + within.start, group * each + within.stop), range(group, group + 1)
+
+
+def scaled(items: range, size: int) -> range:
+    return range(items.start * size, items.stop * size)
 
 
 @dataclass(frozen=True)
@@ -102,45 +165,32 @@ class AttentionShape:
     qk_norm: bool
 
 
-class Attention(nn.Module):
+class Attention(Branch):
     """Grouped-query attention with RoPE. `index` is its place in a sampler's cache."""
+
+    mixes_rows = True
 
     def __init__(self, name: str, index: int, hidden: int, shape: AttentionShape, eps: float, rope: Tensor) -> None:
         super().__init__()
         self.name, self.index, self.shape, self.eps, self.rope = name, index, shape, eps, rope
         wide, narrow = shape.query_heads * shape.size, shape.kv_heads * shape.size
         sites = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-        self.qkv = Linear(hidden, sites, shape.qkv_bias)
-        self.out = Linear(wide, {f"{name}.o_proj": hidden}, shape.out_bias)
+        self.most_shares = shape.query_heads
+        self.first = Linear(hidden, sites, shape.qkv_bias)
+        self.second = Linear(wide, {f"{name}.o_proj": hidden}, shape.out_bias)
         self.norms = nn.ModuleList(Table(f"{name}.{kind}_norm", shape.size) for kind in "qk" if shape.qk_norm)
+
+    def share(self, count: int, index: int) -> Share:
+        s = self.shape
+        queries, keys = (scaled(heads, s.size) for heads in share_heads(s.query_heads, s.kv_heads, count, index))
+        return Share([queries, keys, keys], queries)
+
+    def keep(self, share: Share) -> None:
+        queries, keys = (len(rows) // self.shape.size for rows in share.first[:2])
+        self.shape = replace(self.shape, query_heads=queries, kv_heads=keys)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         s = self.shape
         query_norm, key_norm = [norm.get_parameter("weight") for norm in self.norms] or (None, None)
         heads = Heads(s.query_heads, s.kv_heads, s.size, self.rope, query_norm, key_norm, self.eps)
-        return self.out(ops.attention(batch, self.name, self.index, self.qkv(x, batch), heads), batch)
-
-
-class LanguageModel(nn.Module):
-    """What a family provides. `forward(batch)` returns the final normed hidden state of each row.
-
-    Its weights start on the meta device, so that parallelism can be applied before they are loaded.
-    """
-
-    architectures: ClassVar[Mapping[str, str]]  # model type -> transformers' class
-    identity: Mapping[str, object]  # the settings that move bits
-    context_length: int
-    layers: nn.ModuleList
-    lm_head: Linear
-
-    @property
-    def sites(self) -> dict[str, Site]:
-        return {site.name: site for module in self.modules() if isinstance(module, Linear) for site in module.sites}
-
-    @property
-    def vocabulary(self) -> int:
-        return self.lm_head.sites[0].outputs
-
-    @property
-    def hidden_size(self) -> int:
-        return self.lm_head.sites[0].inputs
+        return self.second(ops.attention(batch, self.name, self.index, self.first(x, batch), heads), batch)

@@ -94,9 +94,8 @@ def project(
 
 
 def linear(batch: Batch, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
-    """With `gated`, x holds the gate and up halves, and the product reads their SwiGLU."""
+    """With `gated`, x holds the gate and up halves and has a gradient, and the product reads their SwiGLU."""
     if isinstance(batch.lora, Routing) or not torch.is_grad_enabled():
-        x = batch.shown(f"{name.rpartition('.')[0]}.swiglu", batch.kernels.swiglu(x)) if gated else x
         return project(batch.kernels, batch.lora, name, x, weight, bias, torch.bfloat16)
     factors = batch.lora.get(name)
     return _Linear.apply(x, batch.kernels, weight, bias, factors, gated, *leaves(factors))

@@ -2,9 +2,10 @@
 
 from functools import cached_property
 
-from samebits.checkpoint import Checkpoint, json_digest
+from samebits.checkpoint import Checkpoint, json_digest, tensor_shapes
 from samebits.kernels import rules
 from samebits.kernels.interface import Kernels
+from samebits.parallel.group import ALONE, Group
 from samebits_client import Fingerprint
 
 
@@ -15,17 +16,20 @@ class Program:
         self.name, self.kernels = name, kernels
         self.checkpoint = Checkpoint(name, head_only)
         self.model = self.checkpoint.build(kernels.device)
-        self.sites = self.model.sites
+        self.sites = self.model.sites  # of the whole model
+        self._tensors = list(tensor_shapes(self.checkpoint.part(self.model)))
         self.model.context_length = min(self.model.context_length, longest or self.model.context_length)
 
-    def load(self, rank: int = 0) -> "Program":
-        self.checkpoint.load(self.checkpoint.part(self.model), self.kernels.device, rank)
-        self.kernels.warm_up()
+    def load(self, ranks: Group = ALONE) -> "Program":
+        """`ranks` are all that hold a part of the model."""
+        self.checkpoint.load(self.checkpoint.part(self.model), self.kernels.device)
+        if not ranks.alone:
+            self.tensor_digests = self.checkpoint.digests(self._tensors, ranks, self.kernels.device)
         return self
 
     @cached_property
     def tensor_digests(self) -> dict[str, str]:
-        return self.checkpoint.digests(self.checkpoint.part(self.model))
+        return self.checkpoint.digests(self._tensors, ALONE, self.kernels.device)
 
     @cached_property
     def weights_digest(self) -> str:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from samebits.adapters import Adapter
 from samebits.checkpoint import read_config, tensor_shapes
-from samebits.layers import LanguageModel, Site
+from samebits.layers import Site
 from samebits.models import FAMILIES
+from samebits.models.base import LanguageModel
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 
 QWEN3_8B: Mapping[str, Any] = {

@@ -15,6 +15,11 @@ from safetensors.torch import load_file
 from samebits_client import AdamParams, Datum, ModelInput
 
 
+def full(*values):
+    """Parameters of a test that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def normal(rng, kernels, *shape, scale=1.0, spread=0.0):
     """Random bf16 values on the kernels' device. `spread` widens their range of exponents."""
     values = rng.normal(size=shape) * scale * np.exp(spread * rng.normal(size=shape))

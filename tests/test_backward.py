@@ -99,7 +99,7 @@ def test_head_in_several_chunks(native_kernels, monkeypatch, recomputes):
         z = x @ weight.double().T / 0.7
         return z.masked_fill(z < z.topk(20).values[:, -1:], -torch.inf).log_softmax(-1)[range(40), tokens]
 
-    check(lambda x: head.score(kernels, x, weight, None, query).logprobs, reference, [hidden], kernels)
+    check(lambda x: head.score(kernels, x, head.Head(weight), query).logprobs, reference, [hidden], kernels)
 
 
 def test_top_p_renormalises_and_dropped_logits_get_no_gradient(kernels):

@@ -10,7 +10,7 @@ import time
 import httpx
 import psutil
 import pytest
-from support import assert_same_tensors, checkpoint_folder, gradients, refused, saved_tensors, supervised, until
+from support import assert_same_tensors, checkpoint_folder, full, gradients, refused, saved_tensors, supervised, until
 
 from samebits.processes import free_port
 from samebits.stack import Stack, wait_for
@@ -50,10 +50,6 @@ def new_session(server, rank=4, retry_seconds=120):
 def train(session, step, datums=2):
     output = session.forward_backward([supervised(step + i, 200) for i in range(datums)], "cross_entropy")
     return output, session.optim_step(AdamParams(1e-2))
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(("fault", "rank"), [("kill", 1), ("suspend", 1), full("kill", 0), full("suspend", 0)])

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import httpx
 import pytest
 import tiny
-from support import refused, samebits, tokens
+from support import full, refused, samebits, tokens
 
 from parity_service import documents
 from parity_service.gate import probes
@@ -134,10 +134,6 @@ def test_a_read_only_run_probes_the_loaded_adapters_and_changes_nothing(sampler,
     assert list(statuses(report).values()) == ["passed", "passed", "skipped", "skipped"] and exit_code(report) == 0
     log = sampler.log.read_text()[start:]
     assert "/generate" in log and "/samebits/adapters" not in log and "/pause_generation" not in log
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(

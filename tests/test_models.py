@@ -24,7 +24,7 @@ from samebits_client.data import Datum, ModelInput
 from trainer_service import data
 from trainer_service.config import SessionConfig
 from trainer_service.factors import SessionFactors
-from trainer_service.micro_batch import MicroBatch
+from trainer_service.micro_batch import MicroBatch, Task
 from trainer_service.objectives import Loss
 
 SEQUENCE = tokens(0, 700)
@@ -88,16 +88,12 @@ def test_lora_gradients_agree_with_peft_in_float64(family, native_kernels):
 
     program = Program(str(folder), native_kernels).load()
     adapter, loss = adapters.read(adapter_folder, program), Loss.checked("cross_entropy", {})
-    start = {
-        f"{site}.lora_{letter}": x
-        for site, pair in adapter.factors.items()
-        for letter, x in zip("AB", pair, strict=True)
-    }
+    start = adapter.message()[0]
     factors = SessionFactors(SessionConfig(adapter.rank, adapter.alpha, [], 0, False, [], True, False), program, start)
     datum = Datum(ModelInput.from_ints(sequence[:-1]), {"target_tokens": sequence[1:], "weights": weights})
-    MicroBatch(program, factors, loss, data.parse(datum.to_proto(), loss, data.Limits(301, 99, 0)), False).run({})[
-        0
-    ].backward()
+    parsed = data.parse(datum.to_proto(), loss, data.Limits(301, 99, 0))
+    micro = MicroBatch(program, Task(factors.lora, loss), parsed)
+    micro.finish(program.model(micro.batch), {}).backward()
     assert len(factors.masters) == 2 * (7 * 2 + 1)
     for key, grad in factors.views(factors.gather({key: leaf.grad for key, leaf in factors.leaves.items()})).items():
         assert_close(grad, model.get_parameter(f"base_model.model.{key}.default.weight").grad, 0.04)

@@ -223,7 +223,7 @@ def test_ties_keep_the_lower_ids_unless_a_set_was_recorded(native_kernels):
     )
     kept = torch.arange(4, 8, device=device).repeat_interleave(4), torch.arange(4, device=device).repeat(4)
     scores = head.score(
-        native_kernels, rows, weight, None, head.Query(torch.arange(4, device=device).repeat(2), settings, kept)
+        native_kernels, rows, head.Head(weight), head.Query(torch.arange(4, device=device).repeat(2), settings, kept)
     )
     assert scores.logprobs.exp().tolist() == pytest.approx([2 / 3, 1 / 3, 0, 0, 0.4, 0.2, 0.2, 0.2], abs=1e-5)
 

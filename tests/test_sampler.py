@@ -181,9 +181,9 @@ def test_debug_digests_cover_every_operation_and_equal_replays(servers, model):
     answer = generate(servers, {"custom_params": {"samebits_digests": True}}, cache_salt=uuid.uuid4().hex).json()
     passes = [each for step in answer["meta_info"]["samebits_digests"] for each in step]
     ours, _ = Replayer(Program(str(model), select()).load(), None).inspect(parse_answer(PROMPT, answer).rollout)
-    assert passes[0]["operations"] == ours.operations and len(ours.operations) == 1 + 2 * 9 + 2
+    assert passes[0]["operations"] == list(ours) and len(ours) == 1 + 2 * 9 + 2
     assert [position for each in passes for position in each["positions"]] == list(range(155))
-    theirs, table = np.concatenate([each["rows"] for each in passes]), ours.table().numpy()
+    theirs, table = np.concatenate([each["rows"] for each in passes]), np.transpose(list(ours.values()))
     assert (
         np.array_equal(theirs[:, :-1], table[:, :-1])
         and np.array_equal(theirs[149:], table[149:])

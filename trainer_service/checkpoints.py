@@ -22,10 +22,10 @@ from safetensors import SafetensorError
 
 from samebits.checkpoint import json_digest
 from samebits.errors import AlreadyExistsError, DamagedError, InvalidInputError, NotFoundError, PreconditionError
+from samebits.parallel.ranks import Tensors
 from samebits.program import Program
 from samebits.serving.files import PARTIAL, sync_folder, write_atomically
 from trainer_service.config import SessionConfig
-from trainer_service.data import Tensors
 from trainer_service.optimizer import state_shapes
 
 FORMAT_VERSION = 1
@@ -105,7 +105,7 @@ class Checkpoints:
     def __init__(self, folder: Path, program: Program) -> None:
         self._root = folder.resolve()
         self._base = {"family": program.checkpoint.family, "weights_digest": program.weights_digest}
-        self._program, self._model = program, program.name
+        self._program = program
         self._lock = threading.Lock()
 
     def _folder(self, path: str) -> Path:
@@ -123,7 +123,7 @@ class Checkpoints:
         manifest = {
             "version": FORMAT_VERSION,
             "base": self._base,
-            "model": self._model,
+            "model": self._program.name,
             "step": step,
             "created": time.time(),
             **content,
@@ -181,7 +181,7 @@ class Checkpoints:
                 theirs, ours = manifest["base"].get("weights_digest"), self._base["weights_digest"]
                 raise PreconditionError(
                     f"{path} was made for another base model:"
-                    f" {manifest['model']} ({theirs}), not {self._model} ({ours})"
+                    f" {manifest['model']} ({theirs}), not {self._program.name} ({ours})"
                 )
             try:
                 data = _read(self._folder(path) / f"{manifest['tensors_sha256']}.safetensors")

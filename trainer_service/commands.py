@@ -1,24 +1,23 @@
 """`samebits trainer serve`."""
 
 import os
+from dataclasses import replace
 
 import typer
 
 from samebits import options
 from samebits.logs import log_to_stderr
+from samebits.parallel.supervisor import share_cores, supervise, under_torchrun
 from trainer_service.settings import TrainerSettings
-from trainer_service.supervisor import supervise
 
 
 def serve(settings: TrainerSettings) -> None:
     """Start the trainer service."""
     log_to_stderr(settings.log_format)
-    # Ranks on one machine share out its cores. Both libraries read this when they are imported.
-    share = max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks)))
-    for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
-        os.environ.setdefault(name, str(share))
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        raise typer.Exit(supervise(settings))
+    ranks = settings.layout(int(os.environ["WORLD_SIZE"]) if under_torchrun() else settings.ranks).ranks
+    share_cores(ranks)
+    if not under_torchrun():
+        raise typer.Exit(supervise("trainer_service.launch", replace(settings, ranks=ranks)))
     from trainer_service.launch import run
 
     run(settings, "env://", None)

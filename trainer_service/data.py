@@ -1,4 +1,7 @@
-"""From datum messages to checked tensors, and from those to micro-batches."""
+"""From datum messages to checked tensors, and from those to micro-batches.
+
+A datum's or a micro-batch's tensors have one entry a token, except `lengths` and `kept_tokens`.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import InvalidInputError
+from samebits.parallel.ranks import Tensors
 from samebits.sampling import Sampling
 from samebits.serving import checks
 from samebits_client import SamplingParams
@@ -15,9 +19,6 @@ from samebits_client.data import FLOAT_FIELDS, IGNORED
 from samebits_client.v1 import trainer_pb2 as pb
 from samebits_client.v1.types_pb2 import HiddenStates, KeptSets
 from trainer_service.objectives import Loss
-
-# A datum or a micro-batch. All have one entry a token, except `lengths` and `kept_tokens`.
-Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,21 @@ def join(datums: Sequence[Tensors]) -> Tensors:
     return {name: torch.cat([datum[name] for datum in datums]) for name in datums[0]}
 
 
+def bundled(batches: Sequence[Tensors]) -> Tensors:
+    """Several micro-batches, or their results, as one message's tensors."""
+    return {f"{index}/{name}": x for index, batch in enumerate(batches) for name, x in batch.items()}
+
+
+def unbundled(tensors: Tensors) -> list[Tensors]:
+    batches: dict[int, Tensors] = {}
+    for key, x in tensors.items():
+        index, slash, name = key.partition("/")
+        if slash:
+            batches.setdefault(int(index), {})[name] = x
+    return [batches[index] for index in sorted(batches)]
+
+
 def filler(like: Mapping[str, Tensor]) -> Tensors:
-    """One token that does not count, for a rank with no data: it must still take part in FSDP2's collectives."""
+    """One token that does not count, for a rank with no data: it must still take part in the collectives."""
     blank = {name: torch.zeros_like(tensor[: int(name != "kept_tokens")]) for name, tensor in like.items()}
     return blank | {"lengths": torch.tensor([1]), "target_tokens": torch.tensor([IGNORED])}

@@ -1,29 +1,31 @@
-"""What each rank does. Every public method is an operation that `Ranks` can ask of it."""
+"""What each rank of a trainer does. Every public method is an operation that `Ranks` can ask of it."""
 
-import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits import head
 from samebits.adapters import Adapter
-from samebits.batch import Batch
+from samebits.batch import TOKEN_BUDGETS
 from samebits.checkpoint import Checkpoint
 from samebits.errors import InvalidInputError
+from samebits.parallel.group import cut
+from samebits.parallel.lockstep import Lockstep
+from samebits.parallel.ranks import Tensors, Worker
 from samebits.program import Program
 from samebits.serving import telemetry
 from samebits_client import AdamParams
+from trainer_service import data, pipeline
 from trainer_service.config import SessionConfig
-from trainer_service.data import Tensors
 from trainer_service.factors import SessionFactors
-from trainer_service.lockstep import Lockstep
-from trainer_service.micro_batch import MicroBatch
+from trainer_service.layout import Layout
+from trainer_service.micro_batch import MicroBatch, Task
 from trainer_service.objectives import Loss
 from trainer_service.optimizer import Optimizer
-from trainer_service.parallel import ShardedModel
+from trainer_service.stage import Groups, Stage
 
 
 @dataclass(frozen=True)
@@ -32,22 +34,25 @@ class _Session:
     optimizer: Optimizer
 
 
-def _teacher_head(name: str, model: str, program: Program) -> Tensor:
+def _teacher_head(name: str, model: str, program: Program, rows: range) -> Tensor:
     checkpoint = Checkpoint(model, head_only=True)
     teacher = checkpoint.build(torch.device("cpu"))
     if teacher.vocabulary != program.model.vocabulary:
         raise InvalidInputError(
             f"the teacher {name} has {teacher.vocabulary} tokens, but the model has {program.model.vocabulary}"
         )
-    return checkpoint.head_weight(teacher).to(program.kernels.device, torch.bfloat16)
+    return checkpoint.head_weight(teacher, cut(rows)).to(program.kernels.device, torch.bfloat16)
 
 
-class Engine:
-    def __init__(self, program: Program, teachers: Mapping[str, str]) -> None:
-        self.program = program
-        self.teachers = {name: _teacher_head(name, model, program) for name, model in teachers.items()}
-        self.lockstep = Lockstep()
-        self._model = ShardedModel(program, self.lockstep)
+class Engine(Worker):
+    def __init__(self, program: Program, layout: Layout, teachers: Mapping[str, str], token_budget: int | None) -> None:
+        self.program, self.layout, self.lockstep = program, layout, Lockstep(layout.pp)
+        self.token_budget = token_budget or TOKEN_BUDGETS[program.kernels.device.type]
+        self._groups = groups = Groups.of(layout, self.lockstep)
+        rows = groups.head.own(program.model.vocabulary) if groups.pipe.rank == layout.pp - 1 else range(0)
+        self.teachers = {name: _teacher_head(name, model, program, rows) for name, model in teachers.items()}
+        self._stage = Stage(program, groups, self.lockstep)
+        program.kernels.warm_up()
         self._sessions: dict[str, _Session] = {}
         telemetry.SESSIONS.set_function(lambda: len(self._sessions))
 
@@ -58,31 +63,46 @@ class Engine:
         self.lockstep.agree()
         self._sessions[session] = opened
 
-    def ping(self, tensors: Tensors) -> None:
-        """The exchange itself shows that every rank is there."""
-
     def recover(self, operation: str) -> None:
-        """After an operation that was given up."""
         if operation in ("run", "score"):
-            self._model.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
+            self._stage.reset()
+        super().recover(operation)
 
     def close(self, tensors: Tensors, session: str) -> None:
         del self._sessions[session]
 
-    def run(
-        self, tensors: Tensors, session: str, loss: Mapping[str, Any], backward: bool, entropy: bool, budget: int
-    ) -> Tensors:
-        """One micro-batch. Returns its outputs, and its metrics, whose names have a colon."""
-        batch = MicroBatch(self.program, self._sessions[session].factors, Loss(**loss), tensors, entropy)
-        self._model.recomputes = len(tensors["input_tokens"]) > budget
+    def _round(self, tensors: Tensors, task: Task, backward: bool, recompute: bool) -> Tensors:
+        """A GPU may still be in the backward pass when this returns, and so has work while the next round is dealt."""
+        groups, stage = self._groups, self._stage
+        batches = [
+            MicroBatch(self.program, task, each, groups.context, groups.head) for each in data.unbundled(tensors)
+        ]
+        stage.recomputes = recompute
+
+        def step(index: int, crossed: Sequence[Tensor]) -> Sequence[Tensor]:
+            return stage(batches[index].batch, crossed, partial(batches[index].finish, teachers=self.teachers))
+
         with torch.set_grad_enabled(backward):
-            total, result = self._model(lambda: batch.run(self.teachers))
-        if backward:
-            total.backward()
-        numbers = torch.stack([value.double() for value in result.metrics.values()]).cpu()
-        return {name: x.cpu() for name, x in result.outputs.items()} | dict(zip(result.metrics, numbers, strict=True))
+            if groups.pipe.alone:
+                (loss,) = step(0, ())
+                if backward:
+                    loss.backward()
+            else:
+                rows = [len(each.batch.tokens) for each in batches]
+                pipeline.run(step, rows, stage.model.boundary, groups.pipe, self.lockstep, self.program.kernels.device)
+        return data.bundled([each.results() for each in batches]) if stage.last and not groups.context.rank else {}
+
+    def run(
+        self, tensors: Tensors, session: str, loss: Mapping[str, Any], backward: bool, entropy: bool, recompute: bool
+    ) -> Tensors:
+        factors = self._sessions[session].factors
+        return self._round(tensors, Task(factors.lora, Loss(**loss), factors.values, entropy), backward, recompute)
+
+    def score(self, tensors: Tensors, adapter: Mapping[str, Any], hidden: bool, recompute: bool) -> Tensors:
+        """Logprobs and hidden states under an adapter that belongs to no session."""
+        sites, device = self.program.model.sites, self.program.kernels.device
+        lora = Adapter.from_message(tensors, **adapter).products(sites, device) if adapter else {}
+        return self._round(tensors, Task(lora, Loss.checked("cross_entropy", {}), hidden=hidden), False, recompute)
 
     def commit(self, tensors: Tensors, session: str, parts: Sequence[str], divided: bool) -> None:
         self._sessions[session].optimizer.commit(parts, divided)
@@ -91,35 +111,14 @@ class Engine:
         self._sessions[session].optimizer.discard()
 
     def step(self, tensors: Tensors, session: str, adam: Mapping[str, float], tokens: int) -> Tensors:
-        return {
-            "norm": torch.tensor(
-                self._sessions[session].optimizer.step(AdamParams(**adam), tokens, self.lockstep.agree),
-                dtype=torch.float64,
-            )
-        }
+        norm = self._sessions[session].optimizer.step(AdamParams(**adam), tokens, self._groups, self.lockstep.agree)
+        return {"norm": torch.tensor(norm, dtype=torch.float64)}
 
-    @torch.no_grad()
-    def score(self, tensors: Tensors, adapter: Adapter | None = None) -> Tensors:
-        """Plain logprobs and hidden states of one sequence, under an adapter that belongs to no session."""
-        kernels, layer = self.program.kernels, self.program.model.lm_head
-        lora = adapter.products(self.program.sites, kernels.device) if adapter else {}
-        tokens = tensors["tokens"].to(kernels.device)
+    # The ranks of a stage hold the same factors and moments, so its first answers for all.
 
-        def job() -> Tensors:
-            hidden = self.program.model(Batch.packed(kernels, tokens[:-1], [len(tokens) - 1], lora))
-            query = head.Query(tokens[1:], head.unfiltered(len(hidden), kernels.device))
-            return {
-                "hidden": hidden,
-                "logprobs": head.score(kernels, hidden, layer.weight, lora.get(layer.name), query).logprobs,
-            }
+    def export(self, tensors: Tensors, session: str) -> Tensors:
+        return {} if self._groups.stage.rank else self._sessions[session].factors.export()
 
-        return {name: x.cpu() for name, x in self._model(job).items()}
-
-    # Every rank holds the same factors and moments, so rank 0 answers these two alone.
-
-    def export(self, session: str) -> Adapter:
-        return self._sessions[session].factors.export()
-
-    def state(self, session: str) -> Tensors:
-        tensors = self._sessions[session].factors.masters | self._sessions[session].optimizer.state()
-        return {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}
+    def state(self, tensors: Tensors, session: str) -> Tensors:
+        held = self._sessions[session].factors.masters | self._sessions[session].optimizer.state()
+        return {} if self._groups.stage.rank else {name: x.detach().to("cpu", copy=True) for name, x in held.items()}

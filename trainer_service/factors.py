@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from samebits import adapters
-from samebits.adapters import Adapter
+from samebits.adapters import KINDS
 from samebits.ops import TrainableFactors
+from samebits.parallel.group import cut
 from samebits.program import Program
-from trainer_service.config import VALUE_HEAD, SessionConfig
-
-KINDS = ("lora_A", "lora_B")
+from trainer_service.config import LM_HEAD, VALUE_HEAD, SessionConfig
 
 
 def factor_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[int, int]]:
@@ -28,6 +27,12 @@ def factor_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[in
             (sizes[site][1], config.rank),
         )
     return shapes
+
+
+def trainable_keys(config: SessionConfig, program: Program) -> dict[str, list[str]]:
+    """By part."""
+    parts = config.trainable(program.sites)
+    return {part: [f"{site}.{kind}" for site in sites for kind in KINDS] for part, sites in parts.items()}
 
 
 def _fresh(key: str, shape: tuple[int, int], seed: int) -> Tensor:
@@ -48,14 +53,15 @@ def _sum_in_pairs(terms: Tensor) -> Tensor:
 
 
 class SessionFactors:
-    """The trainable masters lie in one flat buffer, part after part. Every rank holds the same values."""
+    """Those of the sites that this rank runs. The trainable masters lie in one flat buffer, part after part."""
 
     def __init__(self, config: SessionConfig, program: Program, start: Mapping[str, Tensor]) -> None:
         self.config, device = config, program.kernels.device
-        self._shapes = factor_shapes(config, program)
+        local = program.model.sites
+        held = {*local, VALUE_HEAD} if LM_HEAD in local else set(local)
+        self._shapes = {key: x for key, x in factor_shapes(config, program).items() if key.rpartition(".")[0] in held}
         self.keys = {
-            part: [f"{site}.{kind}" for site in sites for kind in KINDS]
-            for part, sites in config.trainable(program.sites).items()
+            part: [key for key in keys if key in self._shapes] for part, keys in trainable_keys(config, program).items()
         }
         self.spans: dict[str, slice] = {}
         size = 0
@@ -69,7 +75,7 @@ class SessionFactors:
             master.copy_(start[key] if key in start else _fresh(key, shape, config.seed))
             self.masters[key] = master.detach()
 
-        self._sites = {name: program.sites[name] for name in config.sites(program.sites) if name != VALUE_HEAD}
+        self._sites = {name: program.sites[name] for name in config.sites(program.sites) if name in local}
         products = adapters.blank_products(self._sites, config.rank, config.scale, device)
         # Autograd sees a product's factors whole. Each trainable master's gradient is a block of one leaf's.
         self.leaves: dict[str, Tensor] = {}
@@ -91,6 +97,10 @@ class SessionFactors:
             )
             for name, f in products.items()
         }
+        if whole_head := self.lora.get(LM_HEAD):  # a shard of the head reads only its own tokens' rows
+            rows = cut(local[LM_HEAD].rows)
+            leaves = [leaf[part] for leaf, part in zip(whole_head.leaves, (slice(None), rows), strict=False)]
+            self.lora[LM_HEAD] = TrainableFactors(whole_head.a, whole_head.b[rows], whole_head.scale, leaves)
         self.refresh()
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
@@ -117,14 +127,14 @@ class SessionFactors:
                 view.copy_(gradients[leaf][block])
         return flat
 
-    def export(self) -> Adapter:
+    def export(self) -> dict[str, Tensor]:
         """What a sampler needs, which the value head is no part of."""
+        if not self._copies:
+            return {}
         joined = torch.cat([copy.flatten() for copy in self._copies.values()])
         whole = torch.empty_like(joined, device="cpu", pin_memory=True).copy_(joined) if joined.is_cuda else joined
         pieces = whole.split([copy.numel() for copy in self._copies.values()])
-        host = {key: piece.view(copy.shape) for (key, copy), piece in zip(self._copies.items(), pieces, strict=True)}
-        pairs = {site: (host[f"{site}.lora_A"], host[f"{site}.lora_B"]) for site in self._sites}
-        return Adapter(self.config.rank, self.config.alpha, pairs, self.config.rank_stabilised)
+        return {key: piece.view(copy.shape) for (key, copy), piece in zip(self._copies.items(), pieces, strict=True)}
 
     def values(self, hidden: Tensor) -> Tensor:
         """The value head, in float32."""

@@ -1,77 +1,95 @@
 """One micro-batch: from its tensors, through the model and the head, to a loss, outputs and metrics."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from samebits import head
 from samebits.batch import Batch
+from samebits.kernels.interface import Factors, sent
+from samebits.parallel.group import ALONE, Group, cut
+from samebits.parallel.ranks import Tensors
+from samebits.parallel.shards import Rows, Shards
 from samebits.program import Program
 from samebits_client.data import IGNORED
-from trainer_service import metrics
-from trainer_service.data import Tensors
-from trainer_service.factors import SessionFactors
+from trainer_service import context, metrics
 from trainer_service.objectives import Loss, Tokens
 
 
 @dataclass(frozen=True)
-class Result:
-    outputs: Tensors  # float32, with one value a token
-    metrics: Tensors
+class Task:
+    """What to do with each micro-batch of a round."""
+
+    lora: Mapping[str, Factors]
+    loss: Loss
+    values: Callable[[Tensor], Tensor] | None = None  # the value head
+    entropy: bool = False
+    hidden: bool = False  # also give the final hidden states
 
 
 class MicroBatch:
-    """Everything that needs the host is worked out here, before the model runs, so that the device never waits."""
+    """Everything that needs the host is worked out here, before the model runs, so that the device never waits.
 
-    def __init__(self, program: Program, factors: SessionFactors, loss: Loss, data: Tensors, entropy: bool) -> None:
-        self._program, self._factors, self._loss, self._entropy = program, factors, loss, entropy
-        device, lengths = program.kernels.device, data["lengths"].tolist()
-        self._batch = Batch.packed(program.kernels, data["input_tokens"], lengths, factors.lora)
+    The model and the head see this rank's block of the rows. The objective sees them all.
+    """
+
+    def __init__(
+        self, program: Program, task: Task, data: Tensors, peers: Group = ALONE, shards: Group = ALONE
+    ) -> None:
+        self._program, self._task, self._peers, loss = program, task, peers, task.loss
+        self._shards = Shards(shards, program.model.vocabulary, Rows.RAGGED)
+        device, lengths, self._size = program.kernels.device, data["lengths"].tolist(), len(data["input_tokens"])
+        block = cut(peers.own(self._size))
+        self.batch = Batch.packed(program.kernels, data["input_tokens"][block], lengths, task.lora)
         targeted = data["target_tokens"] != IGNORED
         counts = targeted & (data["weights"] != 0)
         scored = torch.ones_like(targeted) if loss.objective.critic else targeted
+        own = torch.zeros_like(scored)
+        own[block] = scored[block]
         self._per_datum = [int(part.sum()) for part in counts.split(lengths)]
-        self._rows, self._counted, self._sampled = (
-            mask.nonzero()[:, 0].to(device) for mask in (scored, counts[scored], data["sampled"][scored])
+        self._per_rank = scored.view(peers.size, -1).sum(1).tolist()
+        self._own_rows, self._rows, self._counted, self._sampled = (
+            sent(mask.nonzero()[:, 0], device)
+            for mask in (scored[block], scored, counts[scored], data["sampled"][scored])
         )
-        names = {"weights", "target_tokens", "logprobs", *loss.fields}
-        self._fields = {name: data[name][scored].to(device) for name in names}
-        self._sampling = head.row_sampling(data["sampling"][scored], device)
-        self._kept = None
+        names = {"weights", "logprobs", *loss.fields} - {"teacher_hidden_states"}
+        self._fields = {name: sent(data[name][scored], device) for name in names}
+        self._teacher = sent(data["teacher_hidden_states"][own], device) if "teacher_hidden_states" in data else None
+        kept = None
         if len(data["kept_tokens"]):
             owners = torch.repeat_interleave(data["kept_sizes"])
-            rows = (scored.cumsum(0) - 1)[owners]
-            self._kept = rows[scored[owners]].to(device), data["kept_tokens"][scored[owners]].to(device)
+            rows = (own.cumsum(0) - 1)[owners]
+            kept = sent(rows[own[owners]], device), sent(data["kept_tokens"][own[owners]], device)
+        tokens, sampling = sent(data["target_tokens"][own], device), head.row_sampling(data["sampling"][own], device)
+        self._query = head.Query(tokens, sampling, kept, plain=loss.needs_plain_logprobs, entropy=task.entropy)
+
+    def _joined(self, x: Tensor, wanted: bool = True) -> Tensor:
+        return context.joined(x, self._peers, self._per_rank) if wanted else x
 
     def _score(self, hidden: Tensor, teachers: Mapping[str, Tensor]) -> head.Scores:
-        layer, options, teacher = self._program.model.lm_head, self._loss.options, None
-        if (states := self._fields.get("teacher_hidden_states")) is not None:
-            teacher = head.Teacher(states, teachers.get(options["teacher"], layer.weight), options["mode"] == "reverse")
-        query = head.Query(
-            self._fields["target_tokens"],
-            self._sampling,
-            self._kept,
-            plain=self._loss.needs_plain_logprobs,
-            entropy=self._entropy,
-            teacher=teacher,
-        )
-        return head.score(self._program.kernels, hidden, layer.weight, self._factors.lora.get(layer.name), query)
+        own, options, query = self._program.model.head(self._task.lora), self._task.loss.options, self._query
+        if self._teacher is not None:
+            weight = teachers.get(options["teacher"], own.weight)
+            query = replace(query, teacher=head.Teacher(self._teacher, weight, options["mode"] == "reverse"))
+        s = head.score(self._program.kernels, hidden, own, query, self._shards)
+        wanted = (True, query.plain, query.teacher is not None, query.entropy, False)
+        return head.Scores(*map(self._joined, (s.logprobs, s.plain_logprobs, s.divergence, s.entropy, s.drawn), wanted))
 
-    def run(self, teachers: Mapping[str, Tensor]) -> tuple[Tensor, Result]:
-        """The summed loss, and the rest."""
-        hidden = self._program.model(self._batch).index_select(0, self._rows)
+    def finish(self, hidden: Tensor, teachers: Mapping[str, Tensor]) -> Tensor:
+        """From the final hidden states to the summed loss, as one element."""
+        task, hidden = self._task, hidden.index_select(0, self._own_rows)
         none = hidden.new_empty(0, dtype=torch.float32)
-        if self._loss.objective.critic:
-            values, scores = self._factors.values(hidden), head.Scores(none, none, none, none, none)
+        if task.values and task.loss.objective.critic:
+            values, scores = self._joined(task.values(hidden)), head.Scores(none, none, none, none, none)
             outputs, found = {"state_values": values}, {}
         else:
             values, scores = none, self._score(hidden, teachers)
-            outputs = {"logprobs": scores.logprobs}
+            outputs = {"logprobs": scores.logprobs} | ({"hidden": self._joined(hidden)} if task.hidden else {})
             found = metrics.parity(scores.logprobs.detach()[self._sampled], self._fields["logprobs"][self._sampled])
             found["outside_kept_set:sum"] = (scores.logprobs == -torch.inf).sum()
-            if self._entropy:
+            if task.entropy:
                 outputs["entropy"] = scores.entropy
                 found |= metrics.mean("entropy", scores.entropy[self._counted])
 
@@ -80,16 +98,28 @@ class MicroBatch:
 
         logprobs = counted(scores.logprobs)
         kept = logprobs != -torch.inf
-        fields = {name: counted(x) for name, x in self._fields.items() if x.dtype == torch.float32}
+        fields = {name: counted(x) for name, x in self._fields.items()}
         others = map(counted, (scores.plain_logprobs, scores.divergence, values))
-        terms = self._loss.objective.terms(
-            Tokens(fields, self._per_datum, logprobs.where(kept, 0), kept, *others), self._loss.options
+        terms = task.loss.objective.terms(
+            Tokens(fields, self._per_datum, logprobs.where(kept, 0), kept, *others), task.loss.options
         )
         weighted = terms.loss * fields["weights"]
         for name, quantity in {"loss": weighted, **terms.means}.items():
             found |= metrics.mean(name, quantity)
         found["tokens:sum"] = found["loss:count"]
-        blank = none.new_zeros(len(self._batch.tokens))
-        return weighted.sum(), Result(
-            {name: blank.index_copy(0, self._rows, x.detach()) for name, x in outputs.items()}, found
-        )
+        self._metrics = list(found)
+        self._fetched = {
+            name: x.new_zeros(self._size, *x.shape[1:])
+            .index_copy(0, self._rows, x.detach())
+            .to("cpu", non_blocking=True)
+            for name, x in outputs.items()
+        }
+        self._numbers = torch.stack([value.double() for value in found.values()]).to("cpu", non_blocking=True)
+        self._arrival = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
+        return weighted.sum(0, keepdim=True)
+
+    def results(self) -> Tensors:
+        """The outputs, with one entry a token, and the metrics, whose names have a colon."""
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._fetched | dict(zip(self._metrics, self._numbers, strict=True))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -13,7 +12,8 @@ from samebits.errors import InvalidInputError, PreconditionError
 from samebits.program import Program
 from samebits_client import AdamParams
 from trainer_service.config import SessionConfig
-from trainer_service.factors import KINDS, SessionFactors, factor_shapes
+from trainer_service.factors import SessionFactors, factor_shapes, trainable_keys
+from trainer_service.stage import Groups
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _NORM_PIECE = 1 << 24  # values that are widened to float64 at a time
@@ -31,9 +31,8 @@ def check(adam: AdamParams) -> None:
 
 def state_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[int, ...]]:
     """Of all that a checkpoint holds: the factors, and `Optimizer.state`."""
-    shapes, parts = factor_shapes(config, program), config.trainable(program.sites)
-    keys = [f"{site}.{kind}" for sites in parts.values() for site in sites for kind in KINDS]
-    moments = {f"{key}.{name}": shapes[key] for key in keys for name in MOMENTS}
+    shapes, parts = factor_shapes(config, program), trainable_keys(config, program)
+    moments = {f"{key}.{name}": shapes[key] for keys in parts.values() for key in keys for name in MOMENTS}
     return {**shapes, **moments, **{f"{part}.step": () for part in parts}}
 
 
@@ -72,7 +71,7 @@ class Optimizer:
         self._reached.update(part for part in parts if part in self._factors.keys)
         self.discard()
 
-    def step(self, adam: AdamParams, tokens: int, agree: Callable[[], None]) -> float:
+    def step(self, adam: AdamParams, tokens: int, groups: Groups, agree: Callable[[], None]) -> float:
         """Returns the gradient's norm before clipping. `tokens` is the count over all ranks.
 
         All memory is taken before the last `agree`, so a step that runs out of it can be tried again.
@@ -83,10 +82,9 @@ class Optimizer:
         )
         for other in others:
             gradient += other
-        agree()
-        dist.all_reduce(gradient)  # the only sum of gradients across ranks
+        groups.stage.add(gradient)  # the only sum of gradients across ranks
         pieces = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in gradient.split(_NORM_PIECE)]
-        norm = torch.linalg.vector_norm(torch.stack(pieces)).item()
+        norm = torch.linalg.vector_norm(groups.pipe.stack(torch.linalg.vector_norm(torch.stack(pieces)))).item()
         agree()
         reached, self._sums, self._reached = self._reached, {}, set()
         if not math.isfinite(norm) or (norm > 1e19 and not adam.grad_clip_norm):  # its square would overflow

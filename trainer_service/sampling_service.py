@@ -11,13 +11,17 @@ import torch
 from samebits.errors import InvalidInputError
 from samebits.hub import has_tokenizer
 from samebits.kernels.rules import HASH_STEP
+from samebits.parallel.ranks import Ranks, Tensors
 from samebits.serving import checks, telemetry
 from samebits.serving.adapter_store import AdapterStore
 from samebits.serving.sampler_client import Request
 from samebits_client import SamplingParams
 from samebits_client.v1 import sampling_pb2 as pb
 from samebits_client.v1 import sampling_pb2_grpc
-from trainer_service.ranks import Message, Ranks
+from samebits_client.v1.trainer_pb2 import Datum
+from trainer_service import data, rounds
+from trainer_service.engine import Engine
+from trainer_service.objectives import Loss
 from trainer_service.samplers import Samplers
 
 MAX_SAMPLES = 1024
@@ -30,7 +34,7 @@ def _seed_of(sample: int, seed: int | None) -> int | None:
 
 class SamplingService:
     def __init__(
-        self, ranks: Ranks, samplers: Samplers, store: Callable[[], AdapterStore], longest: int | None
+        self, ranks: Ranks[Engine], samplers: Samplers, store: Callable[[], AdapterStore], longest: int | None
     ) -> None:
         """`store` gives the caller's. `longest` is a limit on sequences that the samplers do not know."""
         self._ranks, self._samplers, self._store, self._program = ranks, samplers, store, ranks.engine.program
@@ -90,15 +94,23 @@ class SamplingService:
         )
 
     async def ComputeLogprobs(self, request: pb.ComputeLogprobsRequest, context: object) -> pb.ComputeLogprobsResponse:
-        model, adapter = self._program.model, None
-        checks.length("tokens", len(request.tokens), 2, model.context_length + 1)
-        tokens = torch.from_numpy(checks.token_ids("tokens", request.tokens, model.vocabulary))
+        model, tokens = self._program.model, request.tokens
+        checks.length("tokens", len(tokens), 2, model.context_length + 1)
+        checks.token_ids("tokens", tokens, model.vocabulary)
+        message, limits = (
+            Datum(input_tokens=tokens[:-1], target_tokens=tokens[1:]),
+            data.Limits(model.vocabulary, len(tokens), 0),
+        )
+        datum = data.parse(message, Loss.checked("cross_entropy", {}), limits)
+        factors: Tensors = {}
+        settings: dict[str, Any] = {}
         if request.adapter_digest:
             self._store().use(request.adapter_digest)
-            adapter = await asyncio.to_thread(self._adapter, self._store(), request.adapter_digest)
-        # Rank 0 scores; the others only lend their shards of the weights.
-        others = [Message({"tokens": tokens[:2]})] * (self._ranks.count - 1)
-        reply = (await self._ranks.each("score", [Message({"tokens": tokens}, {"adapter": adapter}), *others]))[0]
+            factors, settings = (
+                await asyncio.to_thread(self._adapter, self._store(), request.adapter_digest)
+            ).message()
+        arguments = {"adapter": settings, "hidden": request.include_hidden_states}
+        (reply,) = [done.outputs[0] async for done in rounds.run(self._ranks, "score", [datum], factors, arguments)]
         response = pb.ComputeLogprobsResponse(logprobs=reply["logprobs"].tolist())
         if request.include_hidden_states:
             response.hidden_states.width = model.hidden_size

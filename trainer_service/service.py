@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from samebits.errors import InvalidInputError, PreconditionError
+from samebits.parallel.ranks import Ranks, Tensors
 from samebits.serving import checks
 from samebits_client import AdamParams
 from samebits_client.v1 import trainer_pb2 as pb
@@ -16,9 +17,9 @@ from trainer_service import checkpoints, data, optimizer
 from trainer_service.calls import Turn
 from trainer_service.checkpoints import State
 from trainer_service.config import DEFAULT_ALPHA, SessionConfig, refuse_dropout
-from trainer_service.factors import KINDS, factor_shapes
+from trainer_service.engine import Engine
+from trainer_service.factors import factor_shapes
 from trainer_service.objectives import Loss
-from trainer_service.ranks import Ranks
 from trainer_service.samplers import Samplers
 from trainer_service.sessions import Session, Work
 from trainer_service.tenants import Tenant
@@ -55,7 +56,7 @@ def _describe(session: Session) -> pb.Session:
 
 
 class TrainerService:
-    def __init__(self, ranks: Ranks, samplers: Samplers, tenant: Callable[[], Tenant]) -> None:
+    def __init__(self, ranks: Ranks[Engine], samplers: Samplers, tenant: Callable[[], Tenant]) -> None:
         """`tenant` gives the caller's."""
         self._ranks, self._samplers, self._tenant, self._program = ranks, samplers, tenant, ranks.engine.program
 
@@ -85,7 +86,8 @@ class TrainerService:
             return self._load(request.checkpoint_path, request.with_optimizer)
         if request.with_optimizer:
             raise InvalidInputError("with_optimizer needs a checkpoint_path")
-        config, tensors = _config(request.config), {}
+        config = _config(request.config)
+        tensors: Tensors = {}
         if request.adapter_digest:
             adapter = self._tenant().store.get(request.adapter_digest)
             config = replace(
@@ -95,11 +97,7 @@ class TrainerService:
                 rank_stabilised=adapter.rank_stabilised,
                 target_modules=list(adapter.factors),
             )
-            tensors = {
-                f"{site}.{kind}": x
-                for site, pair in adapter.factors.items()
-                for kind, x in zip(KINDS, pair, strict=True)
-            }
+            tensors = adapter.message()[0]
         config.check(self._program.sites)
         return State(config, 0, tensors)
 

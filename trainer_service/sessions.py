@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from samebits.adapters import Adapter
-from samebits.batch import TOKEN_BUDGETS, pack
 from samebits.errors import ExhaustedError, InvalidInputError, PreconditionError, RestoredError
+from samebits.parallel.ranks import Ranks, Tensors
 from samebits.serving import telemetry
 from samebits_client import AdamParams
-from trainer_service import data, metrics
+from trainer_service import metrics, rounds
 from trainer_service.calls import CallQueue, Turn
 from trainer_service.config import LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
-from trainer_service.data import Tensors
+from trainer_service.engine import Engine
 from trainer_service.objectives import Loss
-from trainer_service.ranks import Message, Ranks
 
 _THROUGHPUT = {False: telemetry.Throughput("forward"), True: telemetry.Throughput("forward_backward")}
 _COUNTERS = {"sampled_tokens:sum": telemetry.COMPARED, "differing_tokens:sum": telemetry.DIFFERING}
@@ -46,9 +45,9 @@ class _Batch:
 
 
 class Session:
-    def __init__(self, session_id: str, config: SessionConfig, ranks: Ranks, token_budget: int | None) -> None:
+    def __init__(self, session_id: str, config: SessionConfig, ranks: Ranks[Engine]) -> None:
         self.id, self.config, self.calls = session_id, config, CallQueue()
-        self._ranks, self._token_budget = ranks, token_budget or TOKEN_BUDGETS[ranks.engine.program.kernels.device.type]
+        self._ranks = ranks
         self._batch: _Batch | None = None
         self._tokens: int | None = None  # what the next step divides by; None while there is no gradient
         self.step, self.interrupted, self.incarnation = 0, False, secrets.token_hex(4)
@@ -69,7 +68,9 @@ class Session:
         self._batch, self._tokens, self.step = None, None, step
         self.digests = set() if tensors else {""}
         if tensors:
-            with contextlib.suppress(RuntimeError, MemoryError):  # it is open now, and the digest only serves a metric
+            with contextlib.suppress(
+                ExhaustedError, MemoryError
+            ):  # it is open now, and the digest only serves a metric
                 await self.export()
 
     async def close(self) -> None:
@@ -107,7 +108,6 @@ class Session:
             )
         try:
             outputs = await self._rounds(work, batch, turn)
-            turn.check()
             batch.datums += len(work.datums)
             if not work.loss.objective.critic:
                 metrics.merge(batch.metrics, {"stale_tokens:sum": work.stale_tokens})
@@ -124,32 +124,17 @@ class Session:
         return outputs, metrics.finalise(batch.metrics)
 
     async def _rounds(self, work: Work, batch: _Batch, turn: Turn) -> list[Tensors]:
-        """In each round, every rank takes one micro-batch."""
-        lengths, count = [len(datum["input_tokens"]) for datum in work.datums], self._ranks.count
-        groups = pack(lengths, min(self._token_budget, -(-sum(lengths) // count)))
-        arguments = {
-            "session": self.id,
-            "loss": asdict(work.loss),
-            "backward": work.backward,
-            "entropy": work.entropy,
-            "budget": self._token_budget,
-        }
-        outputs: list[Tensors] = [{} for _ in lengths]
-        for first in range(0, len(groups), count):
+        arguments = {"session": self.id, "loss": asdict(work.loss), "backward": work.backward, "entropy": work.entropy}
+        outputs: dict[int, Tensors] = {}
+        turn.check()
+        async for done in rounds.run(self._ranks, "run", work.datums, {}, arguments):
             turn.check()
-            own = groups[first : first + count]
-            batches = [data.join([work.datums[i] for i in group]) for group in own]
-            batches += [data.filler(work.datums[0])] * (count - len(own))
-            replies = await self._ranks.each("run", [Message(tensors, arguments) for tensors in batches])
-            _THROUGHPUT[work.backward].add(sum(lengths[i] for group in own for i in group))
-            for group, reply in zip(own, replies, strict=False):
-                for name, counter in _COUNTERS.items():
-                    counter.inc(float(reply.get(name, 0)))
-                metrics.merge(batch.metrics, {name: value.item() for name, value in reply.items() if ":" in name})
-                for name in (name for name in reply if ":" not in name):
-                    for index, piece in zip(group, reply[name].split([lengths[i] for i in group]), strict=True):
-                        outputs[index][name] = piece
-        return outputs
+            _THROUGHPUT[work.backward].add(sum(len(work.datums[i]["input_tokens"]) for i in done.outputs))
+            for name, counter in _COUNTERS.items():
+                counter.inc(done.metrics.get(name, 0))
+            metrics.merge(batch.metrics, done.metrics)
+            outputs |= done.outputs
+        return [outputs[index] for index in range(len(work.datums))]
 
     async def optim_step(self, adam: AdamParams) -> dict[str, float]:
         await self._drop_batch()
@@ -165,9 +150,12 @@ class Session:
         return {"grad_norm": norm, "tokens": tokens or 0, "step": self.step}
 
     async def export(self) -> Adapter:
-        adapter = await self._ranks.here(self._ranks.engine.export, self.id)
+        c = self.config
+        adapter = Adapter.from_message(
+            await self._ranks.all("export", session=self.id), c.rank, c.alpha, c.rank_stabilised
+        )
         self.digests.add(await asyncio.to_thread(lambda: adapter.digest))
         return adapter
 
     async def state(self) -> Tensors:
-        return await self._ranks.here(self._ranks.engine.state, self.id)
+        return await self._ranks.all("state", session=self.id)

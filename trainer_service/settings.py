@@ -7,12 +7,15 @@ import typer
 
 from samebits.errors import InvalidInputError
 from samebits.serving.settings import ServerSettings, limit
+from trainer_service.layout import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings(ServerSettings):
     state_dir: Annotated[str, typer.Option(metavar="DIR", help="Where checkpoints and published adapters are kept.")]
-    ranks: Annotated[int, limit("How many ranks to start here. Under torchrun, leave it out.")] = 1
+    pp: Annotated[int, limit("Pipeline stages.")] = 1
+    cp: Annotated[int, limit("Ranks that share out a micro-batch's tokens.")] = 1
+    head_shards: Annotated[int, limit("Ranks that share out the LM head's vocabulary.")] = 1
     teacher: Annotated[list[str] | None, typer.Option(metavar="NAME=MODEL", help="A teacher whose head to load.")] = (
         None
     )
@@ -21,11 +24,10 @@ class TrainerSettings(ServerSettings):
     max_sessions: Annotated[int, limit("An owner's open sessions.")] = 256
 
     autosave_steps: Annotated[int, typer.Option(min=0, help="Save each session every so many steps; 0 for never.")] = 0
-    hang_seconds: Annotated[int, typer.Option(min=5, help="Restart when the ranks take this long over one layer.")] = (
-        120
-    )
-    max_restarts: Annotated[int, typer.Option(min=0, help="Give up after more restarts than this in an hour.")] = 10
     sampler_timeout: Annotated[int, limit("Move requests off a sampler that is silent for so many seconds.")] = 20
+
+    def layout(self, ranks: int | None) -> Layout:
+        return Layout.checked(ranks, self.pp, self.cp, self.head_shards)
 
     @property
     def teachers(self) -> dict[str, str]:

@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from samebits.errors import DamagedError, ExhaustedError, NotFoundError, PreconditionError
+from samebits.parallel.ranks import Ranks
 from samebits.serving import telemetry
 from samebits.serving.adapter_store import AdapterStore
 from trainer_service.calls import Turn
 from trainer_service.checkpoints import AUTOSAVE, Checkpoints, Entry, State, path_of
 from trainer_service.config import SessionConfig
-from trainer_service.ranks import Ranks
+from trainer_service.engine import Engine
 from trainer_service.sessions import Session
 from trainer_service.settings import TrainerSettings
 
@@ -28,7 +29,7 @@ def _autosave_path(session: Session) -> str:
 class Tenant:
     """A session that has an autosave is open. One found at the start is interrupted, until its owner resumes it."""
 
-    def __init__(self, folder: Path, ranks: Ranks, settings: TrainerSettings) -> None:
+    def __init__(self, folder: Path, ranks: Ranks[Engine], settings: TrainerSettings) -> None:
         self._ranks, self._settings = ranks, settings
         self.saved = Checkpoints(folder / "checkpoints", ranks.engine.program)
         self.store = AdapterStore(
@@ -45,7 +46,7 @@ class Tenant:
             session.interrupted, session.step = True, newest.step
 
     def _session(self, session_id: str, config: SessionConfig) -> Session:
-        return Session(session_id, config, self._ranks, self._settings.token_budget)
+        return Session(session_id, config, self._ranks)
 
     def _newest_first(self, session_id: str) -> list[Entry]:
         entries = self.saved.entries(session_id=session_id)

@@ -39,6 +39,7 @@ def _here(
     show: Callable[[pb.GateResponse], None],
 ) -> None:
     from parity_service.gate.run import Gate
+    from parity_service.scorer import Scorer
     from samebits import adapters
     from samebits.kernels import select
     from samebits.program import Program
@@ -61,7 +62,7 @@ def _here(
         if task := asyncio.current_task():
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         with ThreadPoolExecutor(1, "replay", select, (program.kernels.device,)) as thread:
-            async for event in Gate(program.load(), find, thread, request).run(client):
+            async for event in Gate(Scorer(program.load()), find, thread, request).run(client):
                 show(event)
 
     try:

@@ -99,9 +99,8 @@ async def _first_operation(bench: Bench, case: Case, found: pb.Diagnosis) -> tup
         return pb.CAUSE_ARITHMETIC, "it does not show with digests on, so it lies in CUDA graphs or depends on timing"
     passes, drawn = [each for step in again.answer.meta[DIGESTS] for each in step], again.answer.rollout
     ours, kept_sizes = await bench.compute(bench.replayer.inspect, replace(drawn, sampling=recording))
-    table = ours.table().tolist()
     for position, row in sorted(pair for each in passes for pair in zip(each["positions"], each["rows"], strict=True)):
-        expected = dict(zip(ours.operations, table[position], strict=True)) if position < len(table) else {}
+        expected = {name: column[position] for name, column in ours.items() if position < len(column)}
         for operation, digest in zip(passes[0]["operations"], row, strict=True):
             if digest and expected.get(operation) not in (None, 0, digest):
                 found.operation, found.operation_position = operation, position

@@ -21,10 +21,10 @@ from parity_service.gate.probes import Probe
 from parity_service.gate.target import Target
 from parity_service.replay import Replayer
 from parity_service.report import HEAD_ONLY_GAPS
+from parity_service.scorer import Scorer
 from samebits.adapters import Adapter
 from samebits.errors import InvalidInputError, KeyRefusedError, PreconditionError
 from samebits.hub import has_tokenizer
-from samebits.program import Program
 from samebits.serving import checks
 from samebits.serving.sampler_client import SamplerClient
 from samebits_client import Outcome, Verdict
@@ -40,9 +40,10 @@ class Gate:
     """`find_adapter` gives the adapters that the caller supplied. `thread` is where the model may run."""
 
     def __init__(
-        self, program: Program, find_adapter: Callable[[str], Adapter], thread: Executor, request: pb.GateRequest
+        self, scorer: Scorer, find_adapter: Callable[[str], Adapter], thread: Executor, request: pb.GateRequest
     ):
-        self._program, self._thread, self._request = program, thread, request
+        self._program = program = scorer.program
+        self._scorer, self._thread, self._request = scorer, thread, request
         self._adapters = GateAdapters(program, find_adapter)
         self._head_only = request.head_only or program.checkpoint.head_only
         for field, value in request.thresholds.ListFields():
@@ -152,7 +153,8 @@ class Gate:
         ):
             raise PreconditionError("head-only replay needs a sampler started with --enable-return-hidden-states")
         conventions = None if target.fingerprint else await target.conventions([1, 2, 3])
-        bench = Bench(target, Replayer(self._program, self._adapters.get), self._thread, self._head_only, conventions)
+        replayer = Replayer(self._program, self._adapters.get, scorer=self._scorer)
+        bench = Bench(target, replayer, self._thread, self._head_only, conventions)
         report = pb.GateReport(
             version=documents.FORMAT_VERSION,
             sampler=client.public_url,

@@ -20,6 +20,11 @@ RANK_STEP = 16  # factors are zero-padded to a multiple of this rank, which move
 NO_CUT = -(2**63)
 
 
+def sent(x: Tensor, device: torch.device) -> Tensor:
+    """From the host, without waiting for the work that the device still has."""
+    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x
+
+
 @dataclass(frozen=True)
 class Factors:
     """One LoRA term of a product: `scale * x @ a.T @ b.T`."""
@@ -47,7 +52,7 @@ class Sequences:
         """Whole sequences, laid end to end."""
         positions = torch.cat([torch.arange(length) for length in lengths])
         starts = torch.tensor([0, *accumulate(lengths)])
-        return Sequences(positions.to(device), starts.to(device), max(lengths))
+        return Sequences(sent(positions, device), sent(starts, device), max(lengths))
 
 
 @dataclass(frozen=True)
@@ -157,8 +162,8 @@ class Kernels(ABC):
         """Causal attention, and each row and head's base-2 log-sum-exp (float32, for the backward pass only)."""
 
     @abstractmethod
-    def distribution(self, logits: Tensor, sampling: RowSampling) -> Distribution:
-        """Temper and filter float32 logits."""
+    def distribution(self, logits: Tensor, sampling: RowSampling, known: Sequence[Tensor] = ()) -> Distribution:
+        """Temper and filter float32 logits. `known` has the top and the cut, if those were found elsewhere."""
 
     @abstractmethod
     def logprobs(self, logits: Tensor, distribution: Distribution, tokens: Tensor | None) -> Tensor:
@@ -200,4 +205,4 @@ class Kernels(ABC):
 
     @abstractmethod
     def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:
-        """The gradient of the logits, in bf16, from that of one kept token's logprob a row."""
+        """The gradient of the logits, in bf16, from that of one kept token's logprob a row, which may lie elsewhere."""

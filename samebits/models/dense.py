@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from samebits import rope
 from samebits.batch import Batch
 from samebits.errors import UnsupportedError
-from samebits.layers import AddNorm, Attention, AttentionShape, GatedMlp, LanguageModel, Linear, Table
+from samebits.layers import AddNorm, Attention, AttentionShape, GatedMlp
+from samebits.models.base import LanguageModel
 
 _MAX_HEAD_SIZE = 256
 _SPARE_POSITIONS = 8  # a scheduler that overlaps steps runs a little past a request's end
@@ -59,8 +60,7 @@ class Dense(LanguageModel):
         "qwen3": "Qwen3ForCausalLM",
     }
 
-    def __init__(self, config: Any, device: torch.device) -> None:
-        super().__init__()
+    def _make_layers(self, config: Any, device: torch.device) -> list[Block]:
         shape = _attention_shape(config)
         options = rope.checked_options(config.rope_parameters, config.max_position_embeddings)
         self.identity = {"attention": asdict(shape), "rope": options, "eps": float(config.rms_norm_eps)}
@@ -69,18 +69,4 @@ class Dense(LanguageModel):
             stretched = int(options["factor"] * options["original_max_position_embeddings"])
             self.context_length = max(self.context_length, stretched)
         angles = rope.table(options, shape.size, self.context_length + _SPARE_POSITIONS).to(device)
-
-        embedding, tied = "model.embed_tokens", config.tie_word_embeddings
-        self.embed_tokens = None if tied else Table(embedding, config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Block(config, i, shape, angles) for i in range(config.num_hidden_layers))
-        self.norm = AddNorm("model.norm", config.hidden_size, config.rms_norm_eps)
-        self.lm_head = Linear(config.hidden_size, {"lm_head": config.vocab_size}, stored_as=embedding if tied else None)
-
-    def forward(self, batch: Batch) -> Tensor:
-        residual, branch = (
-            batch.shown("model.embed_tokens", (self.embed_tokens or self.lm_head).weight[batch.tokens]),
-            None,
-        )
-        for layer in self.layers:
-            residual, branch = layer(residual, branch, batch)
-        return self.norm(residual, branch, batch)[1]
+        return [Block(config, i, shape, angles) for i in range(config.num_hidden_layers)]

@@ -29,6 +29,10 @@ class ServerSettings:
     token_budget: Annotated[int | None, limit("Tokens in a micro-batch: 4096 on a GPU, 1024 on a CPU.")] = None
     keep_adapters: Annotated[int, limit("An owner's unnamed adapters to keep, by most recent use.")] = 32
 
+    ranks: Annotated[int | None, limit("How many ranks to start here. Under torchrun, leave it out.")] = None
+    hang_seconds: Annotated[int, typer.Option(min=5, help="Restart when the ranks stand still for this long.")] = 120
+    max_restarts: Annotated[int, typer.Option(min=0, help="Give up after more restarts than this in an hour.")] = 10
+
     tls_cert: Annotated[str | None, _file("Serve TLS with this PEM certificate chain.")] = None
     tls_key: Annotated[str | None, _file("Its private key.")] = None
     tls_client_ca: Annotated[str | None, _file("Require a client certificate from this authority.")] = None

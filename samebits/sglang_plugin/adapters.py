@@ -53,7 +53,7 @@ class AdapterSlots:
             )
         if DIGEST.fullmatch(ref.lora_name) and ref.lora_name != adapter.digest:
             raise InvalidInputError(f"the adapter named {ref.lora_name} has the digest {adapter.digest}")
-        self._factors[ref.lora_id] = adapter.products(self._program.sites, self._program.kernels.device)
+        self._factors[ref.lora_id] = adapter.products(self._program.model.sites, self._program.kernels.device)
         self._wait_for_device()  # the model runs on another stream
         self.digests[ref.lora_id], self.lora_refs[ref.lora_id] = adapter.digest, ref
 

@@ -8,7 +8,7 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput, extend_reads_input_logprobs
 from sglang.srt.model_executor.forward_context import get_attn_backend
-from sglang.srt.runtime_context import get_device, get_model, get_server_args
+from sglang.srt.runtime_context import get_device, get_model, get_parallel, get_server_args
 from torch import Tensor, nn
 
 from samebits import head, ops
@@ -17,6 +17,8 @@ from samebits.digests import Digests, row_digests
 from samebits.errors import UnsupportedError
 from samebits.kernels import select
 from samebits.kernels.interface import Sequences
+from samebits.parallel import tensor
+from samebits.parallel.group import Group, sizes
 from samebits.program import Program
 from samebits.serving.sampler_protocol import DIGESTS
 from samebits.sglang_plugin import notes
@@ -47,6 +49,17 @@ class Pools(AttentionBackend):
         return keys, values
 
 
+class _TensorGroup(Group):
+    """On a GPU it gathers through SGLang, whose communicator works inside CUDA graphs."""
+
+    def __init__(self, theirs: Any) -> None:
+        super().__init__(theirs.device_group if theirs.world_size > 1 else None)
+        self._theirs = theirs
+
+    def _all_gather(self, out: Tensor, x: Tensor) -> None:
+        (self._theirs.all_gather_into_tensor if x.is_cuda else super()._all_gather)(out, x)
+
+
 class ExactModel(nn.Module):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__()
@@ -55,6 +68,8 @@ class ExactModel(nn.Module):
         with torch.device("cpu"):
             self.program = Program(get_model().model_path, select(get_device().device))
         self.model = self.program.model
+        self._group = _TensorGroup(get_parallel().tp_group)
+        tensor.shard(self.model, self._group, "--tp-size")
         self.adapters: AdapterSlots | None = None
         self._loaded = False
 
@@ -62,7 +77,8 @@ class ExactModel(nn.Module):
         """Reads the folder through the same loader as the trainer, so that the fingerprint names what is served."""
         if self._loaded:
             raise UnsupportedError("the base weights cannot be replaced in a running samebits sampler")
-        self.fingerprint = self.program.load().fingerprint
+        self.fingerprint = self.program.load(self._group).fingerprint
+        self.program.kernels.warm_up()
         self._loaded = True
 
     @torch.no_grad()
@@ -97,7 +113,8 @@ class ExactModel(nn.Module):
 
     def _logits(self, hidden: Tensor, lora: Lora) -> Tensor:
         layer = self.model.lm_head
-        return ops.project(self.program.kernels, lora, layer.name, hidden, layer.weight, None, torch.float32)
+        own = ops.project(self.program.kernels, lora, layer.name, hidden, layer.weight, None, self.model.logits_dtype)
+        return self._group.gather(own, sizes(self.model.vocabulary, self._group.size), 1).float()
 
     def _score_prompts(self, output: Any, hidden: Tensor, lora: Lora, lengths: list[int], fb: Any) -> None:
         """Prompt logprobs, at temperature 1 and unfiltered. SGLang's own would be normalised by torch."""

@@ -4,12 +4,14 @@ import os
 from typing import Any
 
 from samebits.errors import UnsupportedError
+from samebits.models.base import LanguageModel
+from samebits.parallel.tensor import check_shares
 from samebits.sampling import refuse_unmodelled
 from samebits.sglang_plugin import NAME
 
 _OTHER_ARITHMETIC = "it runs arithmetic other than the exact program's"
 _OTHER_WEIGHTS = "the served weights would not be the checkpoint's"
-_LAYOUT = "the plugin runs a model on one device; start several samplers instead"
+_LAYOUT = "the plugin shards a model only by --tp-size; for more throughput, start several samplers"
 
 # Each flag, the values that are fine besides being unset, and the reason against the others.
 _FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
@@ -32,7 +34,8 @@ _FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
         ((), _OTHER_ARITHMETIC),
     ),
     **dict.fromkeys(("enable_watermark", "enable_custom_logit_processor"), ((), "it edits logits before the head")),
-    **dict.fromkeys(("tp_size", "pp_size", "dp_size", "attn_cp_size", "dcp_size", "ep_size"), ((1,), _LAYOUT)),
+    **dict.fromkeys(("pp_size", "dp_size", "attn_cp_size", "dcp_size", "ep_size"), ((1,), _LAYOUT)),
+    "enable_dp_attention": ((), _LAYOUT),
     **dict.fromkeys(
         ("cpu_offload_gb", "enable_lora_overlap_loading"), ((), "the plugin keeps its tensors on the device")
     ),
@@ -52,6 +55,17 @@ def check_flags(server_args: Any) -> None:
             raise UnsupportedError(f"SGLang's {flag} is refused: {reason}")
     if os.environ.get("SGLANG_SANITIZE_NAN_LOGITS", "").lower() in ("1", "true", "yes", "y"):
         raise UnsupportedError("SGLANG_SANITIZE_NAN_LOGITS is refused: it edits logits before the head")
+
+
+def check_tensor_parallelism(model: LanguageModel, count: int) -> None:
+    """SGLang gives each rank a cache of the same shape."""
+    check_shares(model, count, "--tp-size")
+    for branch in model.branches:
+        shares = [branch.share(count, rank) for rank in range(count)]
+        if branch.mixes_rows and len({tuple(map(len, share.first)) for share in shares}) > 1:
+            raise UnsupportedError(
+                f"--tp-size {count} is impossible: the heads of {branch.name} do not share out evenly"
+            )
 
 
 def check_request(request: Any) -> None:

@@ -6,7 +6,10 @@ SGLang's workers import this module too, before anything of SGLang's, and so get
 import os
 import sys
 
-from samebits.errors import SamebitsError
+import torch
+
+from samebits.errors import reported
+from samebits.parallel.supervisor import share_cores
 from samebits.sglang_plugin import KEYS, NAME, OPEN, SWITCH, stand_ins
 
 MISSING = stand_ins.install()
@@ -22,8 +25,6 @@ _PLUGIN_FLAGS = (
 
 
 def _defaults(arguments: list[str]) -> list[str]:
-    import torch
-
     flags = ["--sleep-on-idle", "--grammar-backend", "none"]
     if not torch.cuda.is_available() or "--device=cpu" in "=".join(arguments):
         os.environ.setdefault("SGLANG_USE_CPU_ENGINE", "1")
@@ -41,6 +42,14 @@ def _defaults(arguments: list[str]) -> list[str]:
     return flags
 
 
+def _share_cores(ranks: int) -> None:
+    """SGLang would want a NUMA node for each rank."""
+    cores = sorted(os.sched_getaffinity(0))
+    shares = [cores[rank % len(cores) :: ranks] for rank in range(ranks)]
+    os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(",".join(map(str, share)) for share in shares))
+    share_cores(ranks)
+
+
 def main(arguments: list[str]) -> None:
     arguments = _defaults(arguments) + arguments
     from sglang.launch_server import run_server
@@ -56,20 +65,20 @@ def main(arguments: list[str]) -> None:
     if os.environ.get(SWITCH):
         from samebits.checkpoint import Checkpoint
         from samebits.serving.access import require_loopback
-        from samebits.sglang_plugin.refusals import check_flags
+        from samebits.sglang_plugin.refusals import check_flags, check_tensor_parallelism
         from samebits.sglang_plugin.routes import add_routes
 
         check_flags(server_args)
         if not (server_args.api_key or os.environ.get(OPEN)):
             require_loopback(server_args.host, "--api-key")
-        Checkpoint(server_args.model_path)  # refuses an unsupported model before SGLang starts its workers
+        # This refuses an unsupported model before SGLang starts its workers.
+        check_tensor_parallelism(Checkpoint(server_args.model_path).build(torch.device("cpu")), server_args.tp_size)
+        if server_args.device == "cpu" and server_args.tp_size > 1:
+            _share_cores(server_args.tp_size)
         add_routes()
     run_server(server_args)
 
 
 if __name__ == "__main__":
-    try:
+    with reported():
         main(sys.argv[1:])
-    except SamebitsError as error:
-        print(f"samebits: {error}", file=sys.stderr)
-        sys.exit(2)

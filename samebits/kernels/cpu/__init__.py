@@ -14,6 +14,7 @@ from samebits.kernels.cpu import attention, head, product, rowwise
 from samebits.kernels.cpu.backward import TorchBackward
 from samebits.kernels.cpu.jit import Array
 from samebits.kernels.interface import (
+    NO_CUT,
     Distribution,
     Factors,
     Heads,
@@ -132,12 +133,10 @@ class CpuKernels(TorchBackward):
         )
         return out, log_sum
 
-    def distribution(self, logits: Tensor, sampling: RowSampling) -> Distribution:
-        cut, mass = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits), 1, dtype=torch.int64)
-        top = logits.amax(-1)
-        head.distribution(
-            *_arrays(logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, top, cut, mass)
-        )
+    def distribution(self, logits: Tensor, sampling: RowSampling, known: Sequence[Tensor] = ()) -> Distribution:
+        top, cut = known or (logits.amax(-1), torch.full((len(logits),), NO_CUT))
+        mass, s = torch.empty(len(logits), 1, dtype=torch.int64), sampling
+        head.distribution(*_arrays(logits, s.temperature, s.top_k, s.top_p, s.min_p, top, cut, mass), not known)
         return Distribution(sampling, top, cut, mass)
 
     def logprobs(self, logits: Tensor, distribution: Distribution, tokens: Tensor | None) -> Tensor:

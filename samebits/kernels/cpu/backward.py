@@ -66,5 +66,6 @@ class TorchBackward(Kernels):
 
     def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:
         result = self.logprobs(logits, distribution, None).exp_()
-        result[torch.arange(len(tokens)), tokens] -= 1
+        near = tokens.clamp(0, logits.shape[1] - 1)
+        result[torch.arange(len(tokens)), near] -= (near == tokens).float()
         return result.mul_((-grad / distribution.sampling.temperature)[:, None]).bfloat16()

@@ -87,11 +87,18 @@ def _find_cut(logits: Array, temperature: F, top: F, top_k: int, top_p: F) -> An
 
 @kernel
 def distribution(
-    logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array, top: Array, cut: Array, mass: Array
+    logits: Array,
+    temperature: Array,
+    top_k: Array,
+    top_p: Array,
+    min_p: Array,
+    top: Array,
+    cut: Array,
+    mass: Array,
+    search: bool,
 ) -> None:
     for r in prange(len(logits)):
-        cut[r] = NO_CUT
-        if top_k[r] < logits.shape[1] or top_p[r] < 1:
+        if search and (top_k[r] < logits.shape[1] or top_p[r] < 1):
             cut[r] = _find_cut(logits[r], temperature[r], top[r], np.int64(top_k[r]), top_p[r])
         mass[r, 0] = _total(_masses(logits[r], temperature[r], top[r], cut[r], min_p[r]))
 

@@ -17,7 +17,7 @@ from samebits.kernels.cpu.vector import AVX512, FLOATS, I32, I64, INTS, PANEL, E
 GROUP = 16  # values of k that are added at once
 _PAIRS = ir.VectorType(ir.IntType(16), 2 * PANEL)
 _TOWARD_ZERO = 11  # as AVX-512 names that rounding
-_ROWS = 8  # that take turns
+_ROWS = 8  # at a time
 _KEPT_BITS = 25
 _LOWEST = -133
 _ABSENT = -4096  # the exponent of a zero: low enough to lose every maximum, in a sum too
@@ -114,7 +114,6 @@ def _emit_rows(e: Emitter, *arguments: Any) -> Any:
     with cgutils.for_range(b, count) as r:
         e.store(e.load(e.index(r.index, stride, c), 0, FLOATS), sums, e.index(r.index, PANEL))
     extremes = [cgutils.alloca_once_value(b, splat(INTS, 0)) for _ in range(2)]  # of exponents, and of integer sums
-    # Each group waits for the one before it, so the rows take turns and fill each other's waits.
     with cgutils.for_range(b, b.udiv(depth, I64(GROUP))) as group, cgutils.for_range(b, count) as r:
         first = e.index(r.index, depth)
         row = [e.index(first, 4, a), e.index(first, 2, a_exponents), e.index(r.index, 4 * PANEL, sums)]

@@ -1,5 +1,7 @@
 """The head's integer softmax. Programs share out the vocabulary, since sums of integers have no order."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -213,12 +215,12 @@ def _sizes(logits: Tensor, distribution: Distribution) -> tuple[int, int]:
     return logits.shape[1], power_of_two(distribution.masses.shape[1])
 
 
-def distribution(logits: Tensor, sampling: RowSampling) -> Distribution:
+def distribution(logits: Tensor, sampling: RowSampling, known: Sequence[Tensor] = ()) -> Distribution:
     rows, vocabulary = logits.shape
     grid = (rows, -(-vocabulary // _PIECE.value))
-    cut = logits.new_full((rows,), NO_CUT, dtype=torch.int64)
-    result = Distribution(sampling, logits.amax(-1), cut, cut.new_empty(grid))
-    if sampling.ranked:
+    top, cut = known or (logits.amax(-1), logits.new_full((rows,), NO_CUT, dtype=torch.int64))
+    result = Distribution(sampling, top, cut, cut.new_empty(grid))
+    if sampling.ranked and not known:
         search, bins = cut.new_zeros(rows, 3), cut.new_zeros(3, rows, 2, _BINS.value)
         shared = (logits, sampling.temperature, sampling.top_k, sampling.top_p, result.top, search)
         for depth in range(3):

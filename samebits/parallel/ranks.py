@@ -1,12 +1,13 @@
 """Rank 0 asks, and all ranks act. Messages are JSON and safetensors over gloo: torch's object collectives pickle."""
 
 import asyncio
+import gc
 import json
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import safetensors.torch
 import torch
@@ -14,12 +15,12 @@ import torch.distributed as dist
 
 from samebits.errors import ExhaustedError, SamebitsError, exhaustion
 from samebits.kernels import select
+from samebits.parallel.lockstep import Lockstep, PeerFailedError, give_up
+from samebits.program import Program
 from samebits.serving import telemetry
-from trainer_service.data import Tensors
-from trainer_service.engine import Engine
-from trainer_service.lockstep import PeerFailedError, give_up
 
 T = TypeVar("T")
+Tensors = dict[str, torch.Tensor]
 _IDLE = timedelta(days=3650)  # how long a rank may wait for its next operation
 
 
@@ -29,16 +30,40 @@ class Message:
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Ranks:
-    def __init__(self, engine: Engine) -> None:
+class Worker:
+    """What each rank does. Its operations are methods that take a message's tensors and arguments."""
+
+    program: Program
+    lockstep: Lockstep
+
+    def ping(self, tensors: Tensors) -> None:
+        """The exchange itself shows that every rank is there."""
+
+    def recover(self, operation: str) -> None:
+        """After an operation that was given up."""
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+W = TypeVar("W", bound=Worker)
+
+
+class Ranks(Generic[W]):
+    def __init__(self, engine: W, hang_seconds: float) -> None:
         self.engine, self.count = engine, dist.get_world_size()
+        engine.lockstep.start_watchdog(hang_seconds)
         self._group = dist.new_group(backend="gloo", timeout=_IDLE)
         device = engine.program.kernels.device
         # One thread, first come first served. A session queues one micro-batch at a time, so sessions take turns.
-        self._thread = ThreadPoolExecutor(1, "engine", select, (device,))
+        self.thread = ThreadPoolExecutor(1, "engine", select, (device,))
 
     def _send(self, rank: int, header: object, tensors: Tensors) -> None:
-        parts = [json.dumps(header).encode(), safetensors.torch.save({name: x.clone() for name, x in tensors.items()})]
+        parts = [
+            json.dumps(header).encode(),
+            safetensors.torch.save(
+                {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+            ),
+        ]
         dist.send(torch.tensor([len(part) for part in parts]), rank, self._group)
         dist.send(torch.frombuffer(bytearray().join(parts), dtype=torch.uint8), rank, self._group)
 
@@ -64,7 +89,7 @@ class Ranks:
             refusal = error.with_traceback(None) if isinstance(error, SamebitsError) else exhaustion(error)
             if refusal is None:
                 raise
-            lockstep.agree(failed=True)
+        lockstep.abandon()
         self.engine.recover(operation)
         return {}, refusal
 
@@ -79,7 +104,8 @@ class Ranks:
         except Exception:
             give_up("the ranks are out of step", with_traceback=True)
 
-    def _lead(self, operation: str, messages: Sequence[Message]) -> list[Tensors]:
+    def lead(self, operation: str, messages: Sequence[Message]) -> list[Tensors]:
+        """Only on `thread`."""
         try:
             with self.engine.lockstep.watched(), telemetry.STEP_SECONDS.labels(operation).time():
                 for rank, message in enumerate(messages[1:], 1):
@@ -100,12 +126,13 @@ class Ranks:
 
     async def here(self, job: Callable[..., T], *arguments: Any) -> T:
         """Run on rank 0 alone, between operations."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, job, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(self.thread, job, *arguments)
 
     async def each(self, operation: str, messages: Sequence[Message]) -> list[Tensors]:
         """One message for each rank, and one reply from each."""
-        return await self.here(self._lead, operation, messages)
+        return await self.here(self.lead, operation, messages)
 
     async def all(self, operation: str, tensors: Tensors | None = None, **arguments: Any) -> Tensors:
-        """The same message for all ranks, and rank 0's reply."""
-        return (await self.each(operation, [Message(tensors or {}, arguments)] * self.count))[0]
+        """The same message for all ranks, and their replies as one."""
+        replies = await self.each(operation, [Message(tensors or {}, arguments)] * self.count)
+        return {name: x for reply in replies for name, x in reply.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import signal
 import tempfile
 import time
@@ -11,19 +12,19 @@ from pathlib import Path
 
 from samebits.processes import Child, free_port
 from samebits.serving.server import check
-from trainer_service.settings import TrainerSettings
+from samebits.serving.settings import ServerSettings
 
 HANDOVER = "SAMEBITS_RANK_SETTINGS"  # a variable, since they hold keys and anyone can read a command line
 _log = logging.getLogger(__name__)
 _HOUR = 3600
 
 
-def _start(settings: TrainerSettings, rank: int, folder: Path) -> Child:
+def _start(module: str, settings: ServerSettings, rank: int, folder: Path) -> Child:
     # A file and the loopback interface: torch's default rendezvous listens on every interface.
     env = {HANDOVER: json.dumps([asdict(settings), f"file://{folder}/rendezvous", str(folder / "heartbeat")])}
     env |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
     env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(settings.ranks))
-    return Child(["-m", "trainer_service.launch"], env | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+    return Child(["-m", module], env | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
 
 
 def _watch(ranks: list[Child], heartbeat: Path, patience: float, signals: list[int]) -> tuple[int, str]:
@@ -44,7 +45,19 @@ def _watch(ranks: list[Child], heartbeat: Path, patience: float, signals: list[i
             return 1, f"rank 0 has not answered for {patience} seconds"
 
 
-def supervise(settings: TrainerSettings) -> int:
+def under_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def share_cores(ranks: int) -> None:
+    """Among the ranks on this machine. torch and numba read this when they are imported."""
+    share = max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+    for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
+        os.environ.setdefault(name, str(share))
+
+
+def supervise(module: str, settings: ServerSettings) -> int:
+    """Each rank runs the module."""
     check(settings)
     settings = replace(settings, port=settings.port or free_port())  # a restart must keep it
     signals: list[int] = []
@@ -54,8 +67,8 @@ def supervise(settings: TrainerSettings) -> int:
     while True:
         with contextlib.ExitStack() as stack:
             folder, ranks = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samebits-"))), []
-            for rank in range(settings.ranks):
-                ranks.append(child := _start(settings, rank, folder))
+            for rank in range(settings.ranks or 1):
+                ranks.append(child := _start(module, settings, rank, folder))
                 stack.callback(child.stop, 0)
             code, reason = _watch(ranks, folder / "heartbeat", settings.hang_seconds, signals)
             served = bool(restarts) or (folder / "heartbeat").exists()
@@ -65,4 +78,4 @@ def supervise(settings: TrainerSettings) -> int:
         if len(restarts) > settings.max_restarts:
             _log.error("%s, and --max-restarts is used up", reason)
             return 1
-        _log.error("%s, so the trainer restarts", reason)
+        _log.error("%s, so the ranks restart", reason)

@@ -1,0 +1,73 @@
+"""The model's passes in a replay, on one device or on each rank of a sharded model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samebits import head
+from samebits.adapters import Adapter
+from samebits.batch import Batch
+from samebits.digests import Digests, row_digests
+from samebits.kernels import select
+from samebits.kernels.interface import Factors, Kernels
+from samebits.parallel.group import ALONE, Group, sizes
+from samebits.parallel.ranks import Tensors, Worker
+from samebits.parallel.shards import Rows, Shards
+from samebits.program import Program
+
+_ADAPTERS = 4  # on the device
+
+
+class Scorer(Worker):
+    """`ask` runs an operation: here, or once it is replaced, on every rank."""
+
+    def __init__(self, program: Program, group: Group = ALONE) -> None:
+        self.program, self._shards = program, Shards(group, program.model.vocabulary, Rows.REPLICATED)
+        self.adapters: dict[str, dict[str, Factors]] = {}  # the oldest first
+        self.ask: Callable[..., Tensors] = lambda operation, tensors, **more: getattr(self, operation)(tensors, **more)
+
+    def kernels(self, accumulator: str) -> Kernels:
+        own = self.program.kernels
+        return own if accumulator in ("", own.accumulator) else select(own.device, accumulator)
+
+    def load(self, tensors: Tensors, digest: str, settings: dict[str, Any]) -> None:
+        lora = Adapter.from_message(tensors, **settings).products(self.program.model.sites, self.program.kernels.device)
+        self._shards.group.numbers(0)  # every rank had room for it
+        self.adapters = dict([*self.adapters.items(), (digest, lora)][-_ADAPTERS:])
+
+    def _batch(self, tensors: Tensors, adapter: str, accumulator: str) -> tuple[Batch, head.Head]:
+        lora = self.adapters[adapter] if adapter else {}
+        batch = Batch.packed(self.kernels(accumulator), tensors["inputs"], tensors["lengths"].tolist(), lora)
+        return batch, self.program.model.head(lora)
+
+    @torch.no_grad()
+    def score(self, tensors: Tensors, adapter: str, accumulator: str) -> Tensors:
+        """The logprobs of the targets, and the tokens that the seeds draw. With `hidden`, only the head runs."""
+        (batch, own), device = self._batch(tensors, adapter, accumulator), self.program.kernels.device
+        rows, targets, seeds = (tensors[name].to(device) for name in ("rows", "targets", "seeds"))
+        sampling = head.row_sampling(tensors["sampling"], device)
+        query = head.Query(targets, sampling, draws=(seeds, batch.sequences.positions[rows] + 1))
+        hidden = (
+            tensors["hidden"].to(device, torch.bfloat16) if "hidden" in tensors else self.program.model(batch)[rows]
+        )
+        scores = head.score(batch.kernels, hidden, own, query, self._shards)
+        return {"logprobs": scores.logprobs.cpu(), "drawn": scores.drawn.cpu()}
+
+    @torch.no_grad()
+    def inspect(self, tensors: Tensors, adapter: str, accumulator: str) -> Tensors:
+        """Each operation's digests under its name, and the sizes of the kept sets."""
+        (batch, own), (group, vocabulary) = (
+            self._batch(tensors, adapter, accumulator),
+            (self._shards.group, self._shards.vocabulary),
+        )
+        kernels, rows = batch.kernels, tensors["rows"].to(batch.kernels.device)
+        batch.tap = digests = Digests()
+        hidden, of_logits, kept = self.program.model(batch)[rows], [], []
+        for chunk in head.chunks(len(rows), vocabulary, kernels.device):
+            logits = group.gather(own.logits(kernels, hidden[chunk])[0], sizes(vocabulary, group.size), 1)
+            distribution = kernels.distribution(logits, head.row_sampling(tensors["sampling"][chunk], kernels.device))
+            of_logits.append(row_digests(logits))
+            kept.append(kernels.logprobs(logits, distribution, None).isfinite().sum(1))
+        digests.add_logits(rows, torch.cat(of_logits))
+        return dict(zip(digests.operations, digests.table().T, strict=True)) | {"kept": torch.cat(kept).cpu()}

@@ -1,0 +1,89 @@
+"""What every family shares: an embedding, a stack of layers, a final norm and the LM head."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from samebits.batch import Batch
+from samebits.head import Head
+from samebits.kernels.interface import Factors
+from samebits.layers import AddNorm, Branch, Linear, Site, Table
+
+State = tuple[Any, ...]  # what one layer hands to the next
+
+
+class LanguageModel(nn.Module):
+    """`forward(batch)` returns the final normed hidden state of each row.
+
+    Its weights start on the meta device, so that parallelism can be applied before they are loaded.
+    """
+
+    architectures: ClassVar[Mapping[str, str]]  # model type -> transformers' class
+    logits_dtype: ClassVar[torch.dtype] = torch.float32  # its contract with the head
+    identity: Mapping[str, object]  # the settings that move bits
+    context_length: int
+
+    def __init__(self, config: Any, device: torch.device) -> None:
+        super().__init__()
+        self.vocabulary: int = config.vocab_size
+        self.hidden_size: int = config.hidden_size
+        self._embedding = "model.embed_tokens"
+        self.embed_tokens: Table | None = None
+        if not (tied := config.tie_word_embeddings):
+            self.untie()
+        self.layers = nn.ModuleList(self._make_layers(config, device))
+        self.norm = AddNorm("model.norm", self.hidden_size, config.rms_norm_eps)
+        self.lm_head = Linear(
+            self.hidden_size, {"lm_head": self.vocabulary}, stored_as=self._embedding if tied else None
+        )
+
+    def _make_layers(self, config: Any, device: torch.device) -> Iterable[nn.Module]:
+        """All that a family must write. It also sets `identity` and `context_length`."""
+        raise NotImplementedError
+
+    def untie(self) -> None:
+        """Give the embedding a weight of its own, even if the LM head is read from the same tensor."""
+        self.embed_tokens = Table(self._embedding, self.vocabulary, self.hidden_size)
+
+    @property
+    def sites(self) -> dict[str, Site]:
+        """Those that this rank runs."""
+        return {site.name: site for module in self.modules() if isinstance(module, Linear) for site in module.sites}
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [module for module in self.modules() if isinstance(module, Branch)]
+
+    def head(self, lora: Mapping[str, Factors]) -> Head:
+        return Head(self.lm_head.weight, lora.get(self.lm_head.name), self.logits_dtype)
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        return (self.embed_tokens or self.lm_head).weight[tokens]
+
+    def begin(self, batch: Batch) -> State:
+        """The residual stream, and the last branch, which the next norm adds to it."""
+        return batch.shown(self._embedding, self.look_up(batch.tokens)), None
+
+    def through_layers(self, state: State, batch: Batch) -> State:
+        for layer in self.layers:
+            state = layer(*state, batch)
+        return state
+
+    def end(self, state: State, batch: Batch) -> Tensor:
+        return self.norm(*state, batch)[1]
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.end(self.through_layers(self.begin(batch), batch), batch)
+
+    @property
+    def boundary(self) -> Sequence[tuple[tuple[int, ...], torch.dtype]]:
+        """One row's shape and type, for each tensor that crosses from a pipeline stage to the next."""
+        return [((self.hidden_size,), torch.bfloat16)]
+
+    def leave(self, state: State) -> Sequence[Tensor]:
+        return [state[0] + state[1]]  # the next norm would round this sum first
+
+    def enter(self, crossed: Sequence[Tensor]) -> State:
+        return crossed[0], None
