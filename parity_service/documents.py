@@ -64,6 +64,8 @@ def findings(report: pb.GateReport) -> dict[str, str]:
         lines["First token"] = (
             f"position {d.position}, id {first.token}: sampler {first.recorded!r}, replay {first.replayed!r}{drawn}"
         )
+    if route := Verdict.from_proto(report.verdict).first_route:
+        lines["First route"] = str(route)
     if d.operation:
         lines["First operation"] = f"{d.operation}, at position {d.operation_position}"
     return lines

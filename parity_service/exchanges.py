@@ -6,7 +6,7 @@ from typing import Any
 
 from samebits.errors import InvalidInputError
 from samebits.serving import checks
-from samebits.serving.sampler_client import scoring_states
+from samebits.serving.sampler_client import returned_experts, scoring_states
 from samebits.serving.sampler_protocol import STAMP
 
 
@@ -21,6 +21,8 @@ def _line(prompt: Any, parameters: Any, answer: Mapping[str, Any]) -> dict[str, 
     if meta.get(STAMP):
         stamp = json.loads(meta[STAMP][0])
         line |= {**stamp, "sampling_params": stamp["sampling_params"] | line["sampling_params"]}
+        if meta.get("routed_experts"):
+            line["routed_experts"] = returned_experts(meta, stamp, len(prompt) + len(line["output_ids"]))
     return line
 
 

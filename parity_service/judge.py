@@ -1,12 +1,13 @@
 """From recorded and replayed logprobs to a verdict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samebits_client import Difference, Outcome, Rollout, Verdict
+from samebits_client import Difference, Outcome, Rollout, RouteDifference, Verdict
 
 
 def _steps(values: NDArray[np.float32]) -> NDArray[np.int64]:
@@ -69,3 +70,16 @@ def compare(rollout: Rollout, replayed: Sequence[float], drawn: Sequence[int] | 
         k3=float(k3.mean()),
         first_difference=first,
     )
+
+
+def with_routes(verdict: Verdict, recorded: NDArray[Any], replayed: NDArray[Any], layers: Sequence[int]) -> Verdict:
+    """Add the comparison of the experts in these layers. Both have their ids in rising order."""
+    wrong, first = (recorded != replayed).any(2)[:, layers], None
+    if wrong.any():
+        position, place = divmod(int(wrong.argmax()), len(layers))
+        first = RouteDifference(
+            0, position, layers[place], *(x[position, layers[place]].tolist() for x in (recorded, replayed))
+        )
+        if verdict.outcome < Outcome.ROUTING_MISMATCH:
+            verdict = replace(verdict, outcome=Outcome.ROUTING_MISMATCH, reason="")
+    return replace(verdict, routes_compared=wrong.size, routes_differing=int(wrong.sum()), first_route=first)

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from parity_service.judge import compare
+from parity_service.judge import compare, with_routes
 from parity_service.scorer import Scorer
+from samebits import routes
 from samebits.adapters import Adapter
 from samebits.batch import TOKEN_BUDGETS, pack
 from samebits.errors import UnsupportedError
@@ -18,6 +19,12 @@ from samebits.parallel.ranks import Tensors
 from samebits.program import Program
 from samebits.serving import checks
 from samebits_client import Fingerprint, Outcome, Replayed, Rollout, Verdict
+
+_Scored = tuple[list[float], list[int], Any]  # logprobs, the tokens that the seed draws, and the experts if wanted
+
+
+def _inputs(rollout: Rollout) -> int:
+    return len(rollout.prompt_ids) + len(rollout.tokens) - 1
 
 
 class Replayer:
@@ -78,9 +85,14 @@ class Replayer:
     ) -> list[Replayed]:
         """With the given adapter and accumulator, or else each rollout's own. `done` hears of each batch's tokens."""
         head_only = head_only or self.program.checkpoint.head_only
+        recorded = {}
         for index, rollout in enumerate(rollouts):
             with checks.naming(f"rollout {index}"):
                 checks.rollout(rollout, self.program.model.vocabulary, self.program.model.context_length)
+                if rollout.routed_experts is not None and rollout.tokens:
+                    recorded[index] = routes.checked(
+                        rollout.routed_experts, _inputs(rollout), self.program.model.routing
+                    )
                 if head_only:
                     checks.hidden_states(rollout, self.program.model.hidden_size)
         digests = [(rollout.adapter_digest or "") if adapter is None else adapter for rollout in rollouts]
@@ -92,9 +104,9 @@ class Replayer:
         for index, rollout in enumerate(rollouts):
             if rollout.tokens:
                 alike[digests[index], plans[index][0].accumulator].append(index)
-        scored: dict[int, tuple[list[float], list[int]]] = {}
+        scored: dict[int, _Scored] = {}
         for (digest, name), members in alike.items():
-            lengths = [len(rollouts[i].prompt_ids) + len(rollouts[i].tokens) - 1 for i in members]
+            lengths = [_inputs(rollouts[i]) for i in members]
             for group in pack(lengths, self._token_budget):
                 indices = [members[i] for i in group]
                 scored |= zip(
@@ -103,16 +115,29 @@ class Replayer:
                 done(sum(lengths[i] for i in group))
         results = []
         for index, (rollout, (fingerprint, verdict)) in enumerate(zip(rollouts, plans, strict=True)):
-            logprobs, drawn = scored.get(index, ([], []))
+            logprobs, drawn, experts = scored.get(index, ([], [], None))
             greedy = checks.sampling(rollout.sampling).greedy
             verdict = verdict or compare(
                 rollout, logprobs, drawn if greedy or rollout.sampling.seed is not None else None, greedy
             )
+            if (
+                index in recorded
+                and experts is not None
+                and verdict.tokens_compared
+                and (routing := self.program.model.routing)
+            ):
+                verdict = with_routes(verdict, recorded[index], experts, routing.routed)
             results.append(Replayed(logprobs, verdict, fingerprint, digests[index], head_only))
         return results
 
     def _ask(
-        self, operation: str, rollouts: Sequence[Rollout], adapter: str, accumulator: str, **more: Tensor
+        self,
+        operation: str,
+        rollouts: Sequence[Rollout],
+        adapter: str,
+        accumulator: str,
+        more: Tensors,
+        **arguments: Any,
     ) -> Tensors:
         if adapter:
             found = self._find(adapter)  # even if it is loaded: that may have been for another owner
@@ -130,20 +155,26 @@ class Replayer:
             "sampling": np.repeat(np.array([checks.sampling(r.sampling).row for r in rollouts], np.float64), counts, 0),
         }
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()} | more
-        return self._scorer.ask(operation, tensors, adapter=adapter, accumulator=accumulator)
+        return self._scorer.ask(operation, tensors, adapter=adapter, accumulator=accumulator, **arguments)
 
-    def _score(
-        self, rollouts: Sequence[Rollout], adapter: str, accumulator: str, head_only: bool
-    ) -> list[tuple[list[float], list[int]]]:
-        """Each rollout's logprobs, and the tokens that its seed draws."""
+    def _score(self, rollouts: Sequence[Rollout], adapter: str, accumulator: str, head_only: bool) -> list[_Scored]:
         more = {"hidden": torch.tensor(np.concatenate([r.hidden_states for r in rollouts]))} if head_only else {}
-        found, counts = self._ask("score", rollouts, adapter, accumulator, **more), [len(r.tokens) for r in rollouts]
-        pairs = zip(found["logprobs"].split(counts), found["drawn"].split(counts), strict=True)
-        return [(logprobs.tolist(), drawn.tolist()) for logprobs, drawn in pairs]
+        routed = not head_only and any(r.routed_experts is not None for r in rollouts)
+        found, counts = (
+            self._ask("score", rollouts, adapter, accumulator, more, experts=routed),
+            [len(r.tokens) for r in rollouts],
+        )
+        logprobs, drawn = ([part.tolist() for part in found[name].split(counts)] for name in ("logprobs", "drawn"))
+        experts = (
+            [x.numpy() for x in found["experts"].split(list(map(_inputs, rollouts)))]
+            if routed
+            else [None] * len(counts)
+        )
+        return list(zip(logprobs, drawn, experts, strict=True))
 
     def inspect(self, rollout: Rollout) -> tuple[dict[str, list[int]], list[int]]:
         """By operation, its digest at each position; and the size of each output token's kept set."""
         accumulator = rollout.fingerprint.accumulator if rollout.fingerprint else ""
-        found = self._ask("inspect", [rollout], rollout.adapter_digest or "", accumulator)
+        found = self._ask("inspect", [rollout], rollout.adapter_digest or "", accumulator, {})
         kept = found.pop("kept").tolist()
         return {operation: column.tolist() for operation, column in found.items()}, kept

@@ -15,6 +15,8 @@ def describe(verdict: Verdict, place: str = "") -> str:
         lines.append(f"greedy:   {v.greedy_tokens} of them, which are no evidence")
     if v.draws_checked:
         lines.append(f"draws:    {v.draws_checked} checked, {v.draws_differing} differ")
+    if v.routes_compared:
+        lines.append(f"routes:   {v.routes_compared} compared, {v.routes_differing} differ")
     if v.tokens_compared:
         lines += [f"largest:  {v.max_ulps} ulps, {v.max_nats:.3g} nats", f"K3:       {v.k3:.3g}"]
     if d := v.first_difference:
@@ -24,4 +26,6 @@ def describe(verdict: Verdict, place: str = "") -> str:
             f"first:    {where}, output token {d.index} (id {d.token}):"
             f" recorded {d.recorded!r}, replayed {d.replayed!r}{drawn}"
         )
+    if route := v.first_route:
+        lines.append(f"route:    rollout {route.rollout}, {route}")
     return "\n".join(lines)

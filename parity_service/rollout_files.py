@@ -12,6 +12,7 @@ from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.sampling import NO_TOP_K, refuse_unmodelled
 from samebits.serving import checks
 from samebits_client import Fingerprint, Rollout, SamplingParams
+from samebits_client.experts import experts_from_json
 from samebits_client.rollouts import JSON_MINUS_INFINITY, ROLLOUT_FORMAT_VERSION
 
 _CHUNK_TOKENS = 16384  # how much of a file is in memory at a time
@@ -102,7 +103,13 @@ def parse(fields: Any, with_logprobs: bool) -> Rollout:
     except (ValueError, TypeError, OverflowError):
         raise InvalidInputError("hidden_states must be rows of numbers, all equally long") from None
     adapter = _typed(fields, "adapter_digest", str)
-    return Rollout(prompt, tokens, logprobs, _sampling(fields), fingerprint, adapter, hidden_states=states)
+    try:
+        experts = None if fields.get("routed_experts") is None else experts_from_json(fields["routed_experts"])
+    except ValueError as error:
+        raise InvalidInputError(str(error)) from error
+    return Rollout(
+        prompt, tokens, logprobs, _sampling(fields), fingerprint, adapter, hidden_states=states, routed_experts=experts
+    )
 
 
 def read(path: str, with_logprobs: bool, vocabulary: int, context: int) -> Iterator[list[Record]]:

@@ -42,8 +42,8 @@ class Scorer(Worker):
         return batch, self.program.model.head(lora)
 
     @torch.no_grad()
-    def score(self, tensors: Tensors, adapter: str, accumulator: str) -> Tensors:
-        """The logprobs of the targets, and the tokens that the seeds draw. With `hidden`, only the head runs."""
+    def score(self, tensors: Tensors, adapter: str, accumulator: str, experts: bool) -> Tensors:
+        """The targets' logprobs, the seeds' draws, and perhaps the experts. With `hidden`, only the head runs."""
         (batch, own), device = self._batch(tensors, adapter, accumulator), self.program.kernels.device
         rows, targets, seeds = (tensors[name].to(device) for name in ("rows", "targets", "seeds"))
         sampling = head.row_sampling(tensors["sampling"], device)
@@ -52,7 +52,10 @@ class Scorer(Worker):
             tensors["hidden"].to(device, torch.bfloat16) if "hidden" in tensors else self.program.model(batch)[rows]
         )
         scores = head.score(batch.kernels, hidden, own, query, self._shards)
-        return {"logprobs": scores.logprobs.cpu(), "drawn": scores.drawn.cpu()}
+        found = {"logprobs": scores.logprobs, "drawn": scores.drawn}
+        if experts and (routing := self.program.model.routing):
+            found["experts"] = routing.table(batch.chosen_experts).short()
+        return {name: x.cpu() for name, x in found.items()}
 
     @torch.no_grad()
     def inspect(self, tensors: Tensors, adapter: str, accumulator: str) -> Tensors:

@@ -4,9 +4,9 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,17 @@ from samebits.kernels.interface import RANK_STEP, Factors
 from samebits.layers import Site
 from samebits.parallel.group import cut
 from samebits.program import Program
+from samebits.tensor_files import text_name
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 
 FORMAT_VERSION = 1
 KINDS = ("lora_A", "lora_B")
+Block = tuple[Any, slice, slice]
 _KEY = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|base_layer)\.weight")
 # PEFT options that change the arithmetic. Each must be unset.
 _UNSUPPORTED = (
     *("use_dora", "lora_bias", "fan_in_fan_out", "rank_pattern", "alpha_pattern", "modules_to_save", "use_qalora"),
-    *("layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config"),
+    *("layer_replication", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
     "use_bdlora",
 )
 
@@ -67,14 +69,19 @@ class Adapter:
                 "lora_alpha": self.alpha,
                 "use_rslora": self.rank_stabilised,
                 "lora_dropout": 0.0,
-                "target_modules": sorted(self.factors),
+                "target_modules": sorted(site for site, (a, _) in self.factors.items() if a.dim() == 2),
+                "target_parameters": sorted(site for site, (a, _) in self.factors.items() if a.dim() == 3) or None,
             },
             indent=2,
         )
 
     def to_bytes(self, base_model: str) -> bytes:
         """adapter_model.safetensors. It holds the config too, so that one file can travel."""
-        tensors = {f"base_model.model.{key}.weight": x.contiguous() for key, x in self.message()[0].items()}
+        tensors = {}
+        for site, (a, b) in self.factors.items():
+            pair = (a, b) if a.dim() == 2 else (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
+            for kind, x in zip(KINDS, pair, strict=True):
+                tensors[f"base_model.model.{_peft_module(site, self.factors)}.{kind}.weight"] = x.contiguous()
         about = {"format": "pt", "samebits_version": str(FORMAT_VERSION), "adapter_config": self.config(base_model)}
         return safetensors.torch.save(tensors, about)
 
@@ -84,7 +91,13 @@ class Adapter:
         products = blank_products(adapted, self.rank, self.scale, device)
         for site, a_block, b_block in blocks(adapted, self.rank):
             a, b = self.factors[site.name]
-            products[site.product].a[a_block], products[site.product].b[b_block] = a, b[cut(site.rows)]
+            own = (
+                b
+                if sum(map(len, site.rows)) == site.outputs
+                else torch.cat([b[..., cut(run), :] for run in site.rows], -2)
+            )
+            held = cut(site.held) if site.experts else slice(None)
+            products[site.product].a[a_block], products[site.product].b[b_block] = a[held], own[held]
         return products
 
     def message(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -101,6 +114,23 @@ class Adapter:
         return Adapter(rank, alpha, pairs, rank_stabilised)
 
 
+def _peft_module(site: str, adapted: Collection[str]) -> str:
+    """PEFT wraps the experts' module once for each adapted parameter, with the later one outside."""
+    module, _, parameter = site.rpartition(".")
+    if not module.endswith(".experts"):
+        return site
+    return f"{module}.base_layer" if parameter == "gate_up_proj" and f"{module}.down_proj" in adapted else module
+
+
+def _sites_by_module(config: Mapping[str, Any], program: Program) -> dict[str, str]:
+    targets = config.get("target_parameters") or ()
+    if not isinstance(targets, list | tuple) or not all(isinstance(target, str) for target in targets):
+        raise InvalidInputError(f"the adapter's target_parameters must be a list of names, not {targets!r}")
+    endings = tuple(f".{text_name(target)}" for target in targets)
+    sites = {name for name, site in program.sites.items() if not site.experts or f".{name}".endswith(endings)}
+    return {_peft_module(site, sites): site for site in sites}
+
+
 def lora_scale(rank: int, alpha: float, rank_stabilised: bool) -> float:
     return float(np.float32(alpha / (math.sqrt(rank) if rank_stabilised else rank)))
 
@@ -109,7 +139,7 @@ def padded_rank(rank: int) -> int:
     return -(-rank // RANK_STEP) * RANK_STEP
 
 
-def blocks(sites: Mapping[str, Site], rank: int) -> Iterator[tuple[Site, tuple[slice, slice], tuple[slice, slice]]]:
+def blocks(sites: Mapping[str, Site], rank: int) -> Iterator[tuple[Site, Block, Block]]:
     """Where each site's a and b lie in its product's factors: a is stacked, and b is block-diagonal.
 
     Each block starts at a multiple of 16, so the zeros around it move no bit under any accumulator.
@@ -118,15 +148,18 @@ def blocks(sites: Mapping[str, Site], rank: int) -> Iterator[tuple[Site, tuple[s
     for site in sites.values():
         ranks = slice(used[site.product], used[site.product] + rank)
         used[site.product] += padded_rank(rank)
-        yield site, (ranks, slice(None)), (slice(site.offset, site.offset + len(site.rows)), ranks)
+        yield site, (..., ranks, slice(None)), (..., slice(site.offset, site.offset + sum(map(len, site.rows))), ranks)
 
 
 def blank_products(sites: Mapping[str, Site], rank: int, scale: float, device: torch.device) -> dict[str, Factors]:
     """Zero factors, with room for the `blocks` of these sites."""
-    widths = {site.product: (site, padded_rank(block[0].stop)) for site, block, _ in blocks(sites, rank)}
-    zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
+    widths = {site.product: (site, padded_rank(block[1].stop)) for site, block, _ in blocks(sites, rank)}
+
+    def zeros(site: Site, *shape: int) -> Tensor:
+        return torch.zeros(*[len(site.held)] * bool(site.experts), *shape, dtype=torch.bfloat16, device=device)
+
     return {
-        name: Factors(zeros(width, site.inputs), zeros(site.product_outputs, width), scale)
+        name: Factors(zeros(site, width, site.inputs), zeros(site, site.product_outputs, width), scale)
         for name, (site, width) in widths.items()
     }
 
@@ -166,27 +199,30 @@ def parse(weights: bytes | Path, config: str | bytes | None, program: Program) -
         raise InvalidInputError(f"the adapter's weights are not a safetensors file: {error}") from error
     if (version := about.get("samebits_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UnsupportedError(f"the adapter has format version {version}; this release reads {FORMAT_VERSION}")
-    rank, alpha, stabilised = _settings(parse_json(config or about.get("adapter_config", ""), CONFIG_FILE))
+    settings = parse_json(config or about.get("adapter_config", ""), CONFIG_FILE)
+    (rank, alpha, stabilised), sites = _settings(settings), _sites_by_module(settings, program)
 
     found: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
-        if not (match := _KEY.fullmatch(key)) or match[1] not in program.sites:
-            if key != "base_model.model.model.embed_tokens.weight" or not _is_base(tensor, program):
+        if not (match := _KEY.fullmatch(text_name(key))) or match[1] not in sites:
+            if text_name(key) != "base_model.model.model.embed_tokens.weight" or not _is_base(tensor, program):
                 raise UnsupportedError(f"the adapter's tensor {key} is no LoRA factor of a linear layer of this model")
         elif match[2] != "base_layer":
-            found[match[1]][match[2]] = tensor
+            found[sites[match[1]]][match[2]] = tensor
         elif not _is_base(tensor, program):  # PEFT saves the head's base weight beside a head adapter
             raise UnsupportedError(f"the adapter's tensor {key} differs from the base model's weight")
     if not found:
         raise InvalidInputError("the adapter has no LoRA factors")
-    factors = {
-        name: (
-            _checked(found[name], name, "lora_A", (rank, site.inputs)),
-            _checked(found[name], name, "lora_B", (site.outputs, rank)),
+    factors = {}
+    for name, site in ((name, site) for name, site in program.sites.items() if name in found):
+        width = rank * (site.experts or 1)
+        a = _checked(found[name], name, "lora_A", (width, site.inputs))
+        b = _checked(found[name], name, "lora_B", (site.outputs, width))
+        factors[name] = (
+            (a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1).contiguous())
+            if site.experts
+            else (a, b)
         )
-        for name, site in program.sites.items()
-        if name in found
-    }
     return Adapter(rank, alpha, factors, stabilised)
 
 

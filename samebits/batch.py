@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samebits.kernels.interface import Factors, Kernels, Router, Sequences, sent
+from samebits.kernels.interface import Factors, Kernels, Router, Sequences, States, sent
 
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}  # the default size of a micro-batch
 
@@ -28,6 +28,7 @@ class Cache:
 
     layer: Callable[[int], tuple[Tensor, Tensor]]  # keys and values, each [slots, kv_heads, size]
     slots: Tensor  # int64 [rows]: where this batch's own go
+    recurrent: Callable[[int], States] | None = None  # by layer
 
 
 class Batch:
@@ -36,6 +37,8 @@ class Batch:
     def __init__(self, kernels: Kernels, tokens: Tensor, sequences: Sequences, lora: Lora, cache: Cache | None = None):
         self.kernels, self.tokens, self.sequences, self.lora, self.cache = kernels, tokens, sequences, lora, cache
         self.tap: Callable[[str, Tensor], None] | None = None  # for diagnosis: it is shown each operation's output
+        self.recorded_experts: Tensor | None = None  # int32 [layers, rows, count], or -1: to use in place of the best
+        self.chosen_experts: dict[int, Tensor] = {}  # by layer: the best, as the pass found them
 
     def shown(self, operation: str, output: Tensor) -> Tensor:
         if self.tap:

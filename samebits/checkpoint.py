@@ -3,13 +3,12 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from samebits.errors import InvalidInputError, UnsupportedError
@@ -19,9 +18,9 @@ from samebits.layers import Stored
 from samebits.models import FAMILIES
 from samebits.models.base import LanguageModel
 from samebits.parallel.group import Group, cut, sizes
+from samebits.tensor_files import TensorFiles, text_name
 
 T = TypeVar("T")
-_FLOATS = ("BF16", "F16", "F32")
 
 
 def tensor_digest(tensor: Tensor) -> str:
@@ -41,18 +40,13 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _stored(model: nn.Module) -> Iterator[tuple[Tensor, Mapping[str, range]]]:
-    for module in model.modules():
-        if isinstance(module, Stored):
-            for attribute, sources in module.sources.items():
-                yield getattr(module, attribute), sources
+def _stored(model: nn.Module) -> list[Stored]:
+    return [module for module in model.modules() if isinstance(module, Stored)]
 
 
 def tensor_shapes(model: nn.Module) -> dict[str, list[int]]:
     """The tensors that a checkpoint of this model holds."""
-    return {
-        name: [len(rows), *weight.shape[1:]] for weight, sources in _stored(model) for name, rows in sources.items()
-    }
+    return {name: shape for layer in _stored(model) for name, shape in layer.shapes.items()}
 
 
 class Checkpoint:
@@ -61,19 +55,9 @@ class Checkpoint:
     def __init__(self, name: str, head_only: bool = False) -> None:
         self.folder, self.head_only = model_folder(name, ()) if head_only else model_folder(name), head_only
         self.config = read_config(self.folder)
-        self.family: str = self.config.model_type
-        self._files: dict[str, Path] = {}
-        self._shapes: dict[str, list[int]] = {}
-        for path in self._weight_files(name):
-            try:
-                with safe_open(path, "pt") as file:
-                    for tensor in file.keys():  # noqa: SIM118  (a safetensors file is no mapping)
-                        view = file.get_slice(tensor)
-                        if view.get_dtype() not in _FLOATS:
-                            raise UnsupportedError(f"{path}: {tensor} is {view.get_dtype()}, not {'/'.join(_FLOATS)}")
-                        self._files[tensor], self._shapes[tensor] = path, view.get_shape()
-            except (SafetensorError, OSError) as error:
-                raise InvalidInputError(f"cannot read {path}: {error}") from error
+        self.family: str = self.config.model_type.removesuffix("_text")
+        files = TensorFiles(self._weight_files(name))
+        self._shapes, self.tensor = files.shapes, files.read
 
     def _weight_files(self, name: str) -> list[Path]:
         single, index = "model.safetensors", self.folder / INDEX_FILE
@@ -81,28 +65,24 @@ class Checkpoint:
             read_json(index).get("weight_map", {}) if index.exists() and not (self.folder / single).exists() else {}
         )
         if self.head_only:
-            head = FAMILIES[self.family](self.config, torch.device("cpu")).lm_head.sources["weight"]
-            places = {tensor: file for tensor, file in places.items() if tensor in head}
+            head = FAMILIES[self.config.model_type](self.config, torch.device("cpu")).lm_head.shapes
+            places = {tensor: file for tensor, file in places.items() if text_name(tensor) in head}
             model_folder(name, list(places.values()) or [single])
         if not places and not (self.folder / single).exists():
             raise UnsupportedError(f"{self.folder} has no {single} or {INDEX_FILE}; only safetensors are read")
         return [self.folder / file for file in sorted(set(places.values())) or [single]]
-
-    def tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_slice(name)[rows]
 
     def part(self, model: LanguageModel) -> nn.Module:
         """What is read of the model."""
         return model.lm_head if self.head_only else model
 
     def head_weight(self, model: LanguageModel, rows: slice = slice(None)) -> Tensor:
-        (name,) = model.lm_head.sources["weight"]
+        (name,) = model.lm_head.shapes
         return self.tensor(name, rows)
 
     def build(self, device: torch.device) -> LanguageModel:
         """The model, without weights, after checking that the files hold just what it needs."""
-        model = FAMILIES[self.family](self.config, device)
+        model = FAMILIES[self.config.model_type](self.config, device)
         wanted = tensor_shapes(self.part(model))
         for name, shape in wanted.items():
             if self._shapes.get(name) != shape:
@@ -121,14 +101,17 @@ class Checkpoint:
     def load(self, model: nn.Module, device: torch.device) -> None:
         """Fill the weights. Only the rows that this rank holds are read: a narrowed layer's, or a DTensor's."""
         model.to_empty(device=device)
-        for weight, sources in _stored(model):
+        for layer, attribute in ((each, name) for each in _stored(model) for name in each.sources):
+            weight = getattr(layer, attribute)
             local, start = weight, 0  # of each source, in local rows
             if mesh := getattr(weight, "device_mesh", None):
-                local, start = weight.to_local(), -mesh.get_local_rank() * -(-len(weight) // mesh.size())  # type: ignore[attr-defined]
-            for name, rows in sources.items():
+                local, start = weight.to_local(), -mesh.get_local_rank() * -(-len(weight) // mesh.size())
+            for name, rows in layer.sources[attribute]:
                 first, last = max(start, 0), min(start + len(rows), len(local))
                 if first < last:
-                    local.detach()[first:last].copy_(self.tensor(name, cut(rows[first - start : last - start])))
+                    own = cut(rows[first - start : last - start])
+                    parts = [self.tensor(name, own, cut(run)) for run in layer.within]
+                    local.detach()[first:last].copy_(torch.cat(parts, 1) if parts else self.tensor(name, own))
                 start += len(rows)
 
     def digests(self, names: Sequence[str], group: Group, device: torch.device) -> dict[str, str]:
@@ -142,6 +125,7 @@ class Checkpoint:
 
 
 def read_config(folder: Path) -> Any:
+    """The text model's."""
     raw = read_json(folder / "config.json")
     kind, architectures = raw.get("model_type"), raw.get("architectures") or []
     supported = ", ".join(family.architectures[name] for name, family in FAMILIES.items())
@@ -151,10 +135,15 @@ def read_config(folder: Path) -> Any:
     if raw.get("quantization_config"):
         raise UnsupportedError("quantization_config is not supported; use the unquantised checkpoint")
 
-    from transformers import AutoConfig  # slow to import, and not needed to refuse
+    import transformers  # slow to import, and not needed to refuse
 
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # By name, since SGLang puts classes of its own in AutoConfig's place.
+        whole = getattr(
+            transformers, transformers.models.auto.configuration_auto.CONFIG_MAPPING_NAMES[kind]
+        ).from_pretrained(folder)
+        config = whole.get_text_config()
+        config.tie_word_embeddings = whole.tie_word_embeddings or config.tie_word_embeddings
     except Exception as error:  # transformers raises many kinds
         raise InvalidInputError(f"{folder / 'config.json'}: {error}") from error
     if config.vocab_size > rules.MAX_VOCABULARY:

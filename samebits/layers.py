@@ -1,9 +1,9 @@
 """The layers that model families are composed of. Each is told its Hugging Face name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import ClassVar
+from itertools import accumulate, groupby
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from samebits import ops
 from samebits.batch import Batch
 from samebits.kernels.interface import Heads
-from samebits.parallel.group import span
+from samebits.parallel.group import cut, span
 
 
 @dataclass(frozen=True)
@@ -22,55 +22,93 @@ class Site:
     product: str
     inputs: int
     outputs: int
-    rows: range  # of its outputs: those that this rank holds
+    rows: Sequence[range]  # of its outputs: those that this rank holds
     offset: int  # of the first of them in the product
     product_outputs: int
+    experts: int = 0  # if it has a matrix for each
+    held: range = range(0)  # of them, by this rank
+
+    def factor_shapes(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        each = (self.experts,) if self.experts else ()
+        return (*each, rank, self.inputs), (*each, self.outputs, rank)
 
 
 class Stored(nn.Module):
-    """A layer with weights. `sources` names the checkpoint tensors that each is stacked from, with their rows."""
+    """A layer with weights. Each is stacked from its `sources`: runs of rows of the checkpoint's tensors."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.sources: dict[str, Mapping[str, range]] = {}
+        self.shapes: dict[str, list[int]] = {}  # of those tensors
+        self.sources: dict[str, list[tuple[str, range]]] = {}
+        self.within: Sequence[range] = ()  # the runs that it holds of their second dimension, if not all
 
-    def _declare(self, attribute: str, sources: Mapping[str, int], *width: int) -> nn.Parameter:
-        self.sources[attribute] = {name: range(rows) for name, rows in sources.items()}
-        return nn.Parameter(torch.empty(sum(sources.values()), *width, dtype=torch.bfloat16, device="meta"), False)
+    @staticmethod
+    def _shifted(blocks: Sequence[int], kept: Iterable[range]) -> list[range]:
+        return [
+            range(first + rows.start, first + rows.stop)
+            for first, rows in zip([0, *accumulate(blocks)], kept, strict=False)
+        ]
+
+    def _declare(self, attribute: str, tensors: Mapping[str, Sequence[int]], *width: int) -> nn.Parameter:
+        """Each tensor comes with the sizes of its blocks of rows."""
+        self.shapes |= {name: [sum(blocks), *width] for name, blocks in tensors.items()}
+        self.sources[attribute] = [
+            (name, rows) for name, blocks in tensors.items() for rows in self._shifted(blocks, map(range, blocks))
+        ]
+        return nn.Parameter(
+            torch.empty(sum(map(sum, tensors.values())), *width, dtype=torch.bfloat16, device="meta"), False
+        )
 
     def narrow(self, kept: Sequence[range]) -> None:
-        """Hold only these rows of each source. Before loading."""
+        """Hold only these rows of each block. Before loading."""
         for attribute, sources in self.sources.items():
-            self.sources[attribute] = dict(zip(sources, kept, strict=True))
+            self.sources[attribute] = [(name, rows[cut(own)]) for (name, rows), own in zip(sources, kept, strict=True)]
             setattr(self, attribute, nn.Parameter(getattr(self, attribute)[: sum(map(len, kept))].clone(), False))
 
 
 class Table(Stored):
-    """One tensor under its own name: an embedding, or a norm's gain."""
+    """One tensor as it is stored, such as an embedding or a norm's gain."""
 
-    def __init__(self, name: str, rows: int, *width: int) -> None:
+    def __init__(self, tensor: str, rows: int, *width: int) -> None:
         super().__init__()
-        self.weight = self._declare("weight", {f"{name}.weight": rows}, *width)
+        self.weight = self._declare("weight", {tensor: [rows]}, *width)
 
 
 class Linear(Stored):
-    """One product for all the sites that read the same input. `stored_as` names a tied weight."""
+    """One product for all the sites that read the same input. Each has a size, or the sizes of its blocks.
 
-    def __init__(self, inputs: int, sites: Mapping[str, int], bias: bool = False, stored_as: str | None = None) -> None:
+    `stored_as` names a tied weight. LoRA does not reach the `unadapted` sites.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        sites: Mapping[str, int | Sequence[int]],
+        bias: bool = False,
+        stored_as: str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        unadapted: Collection[str] = (),
+    ) -> None:
         super().__init__()
         self.name, *others = sites
-        self.label = "+".join([self.name, *(site.rpartition(".")[2] for site in others)])
-        self.weight = self._declare("weight", {f"{stored_as or site}.weight": n for site, n in sites.items()}, inputs)
-        self.bias = self._declare("bias", {f"{site}.bias": n for site, n in sites.items()}) if bias else None
-        self._place([Site(site, self.name, inputs, n, range(n), 0, 0) for site, n in sites.items()])
+        self.label, self._dtype = "+".join([self.name, *(site.rpartition(".")[2] for site in others)]), dtype
+        blocks = {site: [size] if isinstance(size, int) else size for site, size in sites.items()}
+        self.weight = self._declare(
+            "weight", {f"{stored_as or site}.weight": each for site, each in blocks.items()}, inputs
+        )
+        self.bias = self._declare("bias", {f"{site}.bias": each for site, each in blocks.items()}) if bias else None
+        self.outputs = len(self.weight)
+        self._names = {f"{stored_as or site}.weight": site for site in sites if site not in unadapted}
 
-    def _place(self, sites: Sequence[Site]) -> None:
-        offsets = [0, *accumulate(len(site.rows) for site in sites)]
-        self.sites = [replace(site, offset=offsets[i], product_outputs=offsets[-1]) for i, site in enumerate(sites)]
-
-    def narrow(self, kept: Sequence[range]) -> None:
-        super().narrow(kept)
-        self._place([replace(site, rows=rows) for site, rows in zip(self.sites, kept, strict=True)])
+    @property
+    def sites(self) -> list[Site]:
+        found, offset, (total, inputs) = [], 0, self.weight.shape
+        for tensor, runs in groupby(self.sources["weight"], lambda source: source[0]):
+            rows = [run for _, run in runs]
+            if tensor in self._names:
+                found.append(Site(self._names[tensor], self.name, inputs, self.shapes[tensor][0], rows, offset, total))
+            offset += sum(map(len, rows))
+        return found
 
     def trained(self, batch: Batch) -> ops.Weights | None:
         """If this pass takes a gradient for its factors."""
@@ -80,18 +118,20 @@ class Linear(Stored):
         )
 
     def forward(self, x: Tensor, batch: Batch, gated: bool = False) -> Tensor:
-        return batch.shown(self.label, ops.linear(batch, self.name, x, self.weight, self.bias, gated))
+        return batch.shown(
+            self.label, ops.linear(batch, self.name, x, self.weight, self.bias, gated, dtype=self._dtype)
+        )
 
 
 class AddNorm(Table):
     """Adds a branch to the residual stream, and returns the sum and its RMSNorm."""
 
-    def __init__(self, name: str, size: int, eps: float) -> None:
-        super().__init__(name, size)
-        self.name, self.eps = name, eps
+    def __init__(self, name: str, size: int, eps: float, gain_offset: float) -> None:
+        super().__init__(f"{name}.weight", size)
+        self.name, self.eps, self.gain_offset = name, eps, gain_offset
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        total, normed = ops.add_norm(batch.kernels, residual, branch, self.weight, self.eps)
+        total, normed = ops.add_norm(batch.kernels, residual, branch, self.weight, self.eps, self.gain_offset)
         return total, batch.shown(self.name, normed)
 
 
@@ -107,8 +147,8 @@ class Branch(nn.Module):
     """Two products, between which the work falls into independent parts: heads, or columns."""
 
     name: str
-    first: Linear
-    second: Linear
+    first: Any  # a `Linear`, or one for each expert
+    second: Any
     most_shares: int
     mixes_rows: ClassVar[bool] = False
 
@@ -163,6 +203,8 @@ class AttentionShape:
     qkv_bias: bool
     out_bias: bool
     qk_norm: bool
+    gated: bool = False
+    gain_offset: float = 0.0
 
 
 class Attention(Branch):
@@ -174,23 +216,24 @@ class Attention(Branch):
         super().__init__()
         self.name, self.index, self.shape, self.eps, self.rope = name, index, shape, eps, rope
         wide, narrow = shape.query_heads * shape.size, shape.kv_heads * shape.size
-        sites = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
+        sites = {f"{name}.q_proj": wide * (1 + shape.gated), f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
         self.most_shares = shape.query_heads
         self.first = Linear(hidden, sites, shape.qkv_bias)
         self.second = Linear(wide, {f"{name}.o_proj": hidden}, shape.out_bias)
-        self.norms = nn.ModuleList(Table(f"{name}.{kind}_norm", shape.size) for kind in "qk" if shape.qk_norm)
+        self.norms = nn.ModuleList(Table(f"{name}.{kind}_norm.weight", shape.size) for kind in "qk" if shape.qk_norm)
 
     def share(self, count: int, index: int) -> Share:
         s = self.shape
         queries, keys = (scaled(heads, s.size) for heads in share_heads(s.query_heads, s.kv_heads, count, index))
-        return Share([queries, keys, keys], queries)
+        return Share([scaled(queries, 1 + s.gated), keys, keys], queries)
 
     def keep(self, share: Share) -> None:
-        queries, keys = (len(rows) // self.shape.size for rows in share.first[:2])
+        queries, keys = (len(rows) // self.shape.size for rows in (share.second, share.first[1]))
         self.shape = replace(self.shape, query_heads=queries, kv_heads=keys)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         s = self.shape
         query_norm, key_norm = [norm.get_parameter("weight") for norm in self.norms] or (None, None)
-        heads = Heads(s.query_heads, s.kv_heads, s.size, self.rope, query_norm, key_norm, self.eps)
-        return self.second(ops.attention(batch, self.name, self.index, self.first(x, batch), heads), batch)
+        heads = Heads(s.query_heads, s.kv_heads, s.size, self.rope, query_norm, key_norm, self.eps, s.gain_offset)
+        attend = ops.gated_attention if s.gated else ops.attention
+        return self.second(attend(batch, self.name, self.index, self.first(x, batch), heads), batch)

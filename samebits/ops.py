@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from samebits.batch import Batch, Lora, Routing
-from samebits.kernels.interface import Factors, Heads, Kernels, Sequences
+from samebits.kernels.interface import Assignment, Factors, Heads, Kernels, Products, Sequences
 
 
 @dataclass(frozen=True)
@@ -25,31 +25,31 @@ def leaves(factors: Factors | None) -> Sequence[Tensor]:
 
 
 def affine(
-    kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None, dtype: torch.dtype
+    kernels: Products, x: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
     """The product with its LoRA term and bias, and the low-rank activations."""
     out = kernels.product(x, weight, bias, dtype=dtype)
     return out, None if factors is None else kernels.add_lora(x, factors, out)
 
 
-def low_gradient(kernels: Kernels, grad: Tensor, factors: Factors | None) -> Tensor | None:
+def low_gradient(kernels: Products, grad: Tensor, factors: Factors | None) -> Tensor | None:
     """The gradient of `x @ a.T`, which the next two functions share."""
     return None if factors is None else kernels.matmul(grad, factors.b, grad.dtype).mul_(factors.scale)
 
 
 def input_gradient(
-    kernels: Kernels, grad: Tensor, grad_low: Tensor | None, weight: Tensor, factors: Factors | None
+    kernels: Products, grad: Tensor, grad_low: Tensor | None, weight: Tensor, factors: Factors | None
 ) -> Tensor:
     term = None if factors is None or grad_low is None else kernels.matmul(grad_low, factors.a, grad.dtype)
     return kernels.matmul(grad, weight, grad.dtype, term)
 
 
 def factor_gradients(
-    kernels: Kernels, grad: Tensor, grad_low: Tensor | None, x: Tensor, low: Tensor | None
+    kernels: Products, grad: Tensor, grad_low: Tensor | None, x: Tensor, low: Tensor | None
 ) -> Sequence[Tensor]:
     """Those of a and b, in float32."""
     assert grad_low is not None and low is not None
-    return kernels.matmul(grad_low.T, x, torch.float32), kernels.matmul(grad.T, low, torch.float32)
+    return kernels.outer(grad_low, x), kernels.outer(grad, low)
 
 
 class _Linear(Function):
@@ -60,45 +60,64 @@ class _Linear(Function):
         ctx: Any,
         x: Tensor,
         kernels: Kernels,
-        weight: Tensor,
-        bias: Tensor | None,
-        factors: Factors | None,
+        products: Products,
+        weights: tuple[Tensor, Tensor | None, Factors | None],
+        dtype: torch.dtype,
         gated: bool,
         *trained: Tensor,
     ) -> Tensor:
-        out, low = affine(kernels, kernels.swiglu(x) if gated else x, weight, bias, factors, torch.bfloat16)
-        ctx.fixed = kernels, weight, factors, gated
+        out, low = affine(products, kernels.swiglu(x) if gated else x, *weights, dtype)
+        ctx.fixed = kernels, products, weights, gated, len(x)
         ctx.save_for_backward(x if trained or gated else None, low if trained else None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, weight, factors, gated = ctx.fixed
-        x, low = ctx.saved_tensors
-        grad_low, grad_x = low_gradient(kernels, grad, factors), None
+        kernels, products, (weight, _, factors), gated, rows = ctx.fixed
+        (x, low), grad = ctx.saved_tensors, grad.bfloat16().contiguous()
+        grad_low, grad_x = low_gradient(products, grad, factors), None
         if ctx.needs_input_grad[0]:
-            grad_x = input_gradient(kernels, grad, grad_low, weight, factors)
+            grad_x = input_gradient(products, grad, grad_low, weight, factors)
+            if len(grad_x) > rows:  # each row went to several experts
+                grad_x = grad_x.unflatten(0, (rows, -1)).sum(1)
         if gated:
             grad_x, x = (None, kernels.swiglu(x)) if grad_x is None else kernels.swiglu_backward(grad_x, x)
-        grads = factor_gradients(kernels, grad, grad_low, x, low) if leaves(factors) else ()
+        grads = factor_gradients(products, grad, grad_low, x, low) if leaves(factors) else ()
         return grad_x, None, None, None, None, None, *grads
 
 
 def project(
-    kernels: Kernels, lora: Lora, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    kernels: Kernels,
+    lora: Lora,
+    name: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    assignment: Assignment | None = None,
 ) -> Tensor:
     """The named product, outside autograd."""
-    if not isinstance(lora, Routing):
-        return affine(kernels, x, weight, bias, lora.get(name), dtype)[0]
-    return lora.router.product(name, x, lora.slots, weight, bias, dtype)
+    if isinstance(lora, Routing):
+        return lora.router.product(name, x, lora.slots, weight, bias, dtype, assignment)
+    return affine(kernels.by_expert(assignment) if assignment else kernels, x, weight, bias, lora.get(name), dtype)[0]
 
 
-def linear(batch: Batch, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
+def linear(
+    batch: Batch,
+    name: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gated: bool = False,
+    assignment: Assignment | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
     """With `gated`, x holds the gate and up halves and has a gradient, and the product reads their SwiGLU."""
+    kernels = batch.kernels
     if isinstance(batch.lora, Routing) or not torch.is_grad_enabled():
-        return project(batch.kernels, batch.lora, name, x, weight, bias, torch.bfloat16)
-    factors = batch.lora.get(name)
-    return _Linear.apply(x, batch.kernels, weight, bias, factors, gated, *leaves(factors))
+        return project(kernels, batch.lora, name, x, weight, bias, dtype, assignment)
+    factors, products = batch.lora.get(name), kernels.by_expert(assignment) if assignment else kernels
+    return _Linear.apply(x, kernels, products, (weight, bias, factors), dtype, gated, *leaves(factors))
 
 
 class _AdaptedMlp(Function):
@@ -118,14 +137,14 @@ class _AdaptedMlp(Function):
         kernels, (weight, _, factors), (next_weight, _, next_factors) = ctx.fixed
         x, low, base, next_low = ctx.saved_tensors
         grad_low = low_gradient(kernels, grad, next_factors)
-        for_next_b = kernels.matmul(grad.T, next_low, torch.float32)
+        for_next_b = kernels.outer(grad, next_low)
         grad, for_b, for_next_a = kernels.adapted_swiglu_backward(
             kernels.matmul(grad, next_weight, grad.dtype), base, low, factors.b, grad_low, next_factors.a
         )
         grad_low = low_gradient(kernels, grad, factors)
         assert grad_low is not None
         grad_x = input_gradient(kernels, grad, grad_low, weight, factors) if ctx.needs_input_grad[0] else None
-        return grad_x, None, None, None, kernels.matmul(grad_low.T, x, torch.float32), for_b, for_next_a, for_next_b
+        return grad_x, None, None, None, kernels.outer(grad_low, x), for_b, for_next_a, for_next_b
 
 
 def adapted_mlp(kernels: Kernels, x: Tensor, first: Weights, second: Weights) -> Tensor:
@@ -135,25 +154,27 @@ def adapted_mlp(kernels: Kernels, x: Tensor, first: Weights, second: Weights) ->
 class _AddNorm(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, branch: Tensor, kernels: Kernels, weight: Tensor, eps: float
+        ctx: Any, x: Tensor, branch: Tensor, kernels: Kernels, weight: Tensor, eps: float, offset: float
     ) -> tuple[Tensor, Tensor]:
-        total, normed = kernels.add_norm(x.detach(), None if branch is None else branch.detach(), weight, eps)
-        ctx.fixed = kernels, weight, eps
+        total, normed = kernels.add_norm(x.detach(), None if branch is None else branch.detach(), weight, eps, offset)
+        ctx.fixed = kernels, weight, eps, offset
         ctx.save_for_backward(total)
         ctx.set_materialize_grads(False)
         return total, normed
 
     @staticmethod
     def backward(ctx: Any, grad_sum: Tensor | None, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, weight, eps = ctx.fixed
-        result = kernels.norm_backward(grad.contiguous(), grad_sum, *ctx.saved_tensors, weight, eps)
-        return result, result if ctx.needs_input_grad[1] else None, None, None, None
+        kernels, *norm = ctx.fixed
+        result = kernels.norm_backward(grad.contiguous(), grad_sum, *ctx.saved_tensors, *norm)
+        return result, result if ctx.needs_input_grad[1] else None, None, None, None, None
 
 
-def add_norm(kernels: Kernels, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    kernels: Kernels, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
     if x.requires_grad or (branch is not None and branch.requires_grad):
-        return _AddNorm.apply(x, branch, kernels, weight, eps)
-    return kernels.add_norm(x, branch, weight, eps)
+        return _AddNorm.apply(x, branch, kernels, weight, eps, offset)
+    return kernels.add_norm(x, branch, weight, eps, offset)
 
 
 def _split_heads(kernels: Kernels, qkv: Tensor, heads: Heads, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
@@ -177,6 +198,28 @@ class _Attention(Function):
         inputs = _split_heads(kernels, qkv, heads, sequences)  # cheaper to redo than to keep
         grads = kernels.attend_backward(grad.contiguous(), inputs, out, log_sum, sequences)
         return kernels.rotate_backward(grads, qkv, heads, sequences.positions), None, None, None
+
+
+class _SigmoidGate(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, z: Tensor, kernels: Kernels) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(x, z)
+        return kernels.gate(x, z, None, 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.kernels.gate_backward(grad.contiguous(), *ctx.saved_tensors, None, 0.0), None
+
+
+def gated_attention(batch: Batch, name: str, layer: int, qkv: Tensor, heads: Heads) -> Tensor:
+    """Each head's query is followed by the gate for its output."""
+    width = 2 * heads.query_heads * heads.size
+    both, rest = qkv.split([width, qkv.shape[1] - width], 1)
+    queries, gates = both.unflatten(1, (-1, 2, heads.size)).unbind(2)
+    plain = torch.cat([queries, rest.unflatten(1, (-1, heads.size))], 1).flatten(1)
+    out = _SigmoidGate.apply(attention(batch, name, layer, plain, heads).view(queries.shape), gates, batch.kernels)
+    return batch.shown(f"{name}.gate", out.flatten(1))
 
 
 def attention(batch: Batch, name: str, layer: int, qkv: Tensor, heads: Heads) -> Tensor:

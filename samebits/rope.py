@@ -14,6 +14,7 @@ from samebits.errors import UnsupportedError
 _TWO_PI = Decimal("6.283185307179586476925286766559005768394")
 _SERIES_TERMS = 15  # leaves an error under 1e-17 on [-pi, pi]
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_OF_IMAGES = {"mrope_section", "mrope_interleaved"}  # for text, all of their sections get the same position
 _OPTIONS = {
     "default": set(),
     "linear": {"factor"},
@@ -23,19 +24,20 @@ _OPTIONS = {
 }
 
 
-def checked_options(parameters: Mapping[str, Any], max_positions: int) -> dict[str, Any]:
+def checked_options(parameters: Mapping[str, Any], max_positions: int, partial: bool = False) -> dict[str, Any]:
     """transformers' `rope_parameters`, with only what moves a bit, and numbers in one spelling."""
     kind = parameters.get("rope_type", "default")
     if kind not in _OPTIONS:
         raise UnsupportedError(f"rope_type '{kind}' is not supported; the supported ones are {', '.join(_OPTIONS)}")
     given = {name: value for name, value in parameters.items() if value is not None}
-    if given.get("partial_rotary_factor", 1) != 1:
+    if given.get("partial_rotary_factor", 1) != 1 and not partial:
         raise UnsupportedError(f"partial_rotary_factor {given['partial_rotary_factor']} is not supported")
-    if unknown := sorted(given.keys() - _COMMON - _OPTIONS[kind]):
+    if unknown := sorted(given.keys() - _COMMON - _OF_IMAGES - _OPTIONS[kind]):
         raise UnsupportedError(f"the RoPE option '{unknown[0]}' is not supported with rope_type '{kind}'")
     if kind == "yarn":
         given.setdefault("factor", max_positions / given["original_max_position_embeddings"])
-    return {"rope_type": kind} | {name: float(given[name]) for name in given.keys() & {"rope_theta", *_OPTIONS[kind]}}
+    wanted = {"rope_theta", *_OPTIONS[kind], *["partial_rotary_factor"] * partial}
+    return {"rope_type": kind} | {name: float(given[name]) for name in given.keys() & wanted}
 
 
 def _clamp(x: Decimal) -> Decimal:
@@ -78,7 +80,12 @@ def _turns_per_position(options: Mapping[str, Any], size: int) -> tuple[list[flo
 
 
 def table(options: Mapping[str, Any], size: int, positions: int) -> Tensor:
-    """float32 [positions, size]: each position's cosines, then its sines."""
+    """float32 [positions, rotated size]: each position's cosines, then its sines."""
+    whole, size = size, int(size * options.get("partial_rotary_factor", 1))
+    if size % 2 or not 0 < size <= whole:
+        raise UnsupportedError(
+            f"partial_rotary_factor gives {size} of a head's {whole} values; it must give some pairs"
+        )
     rates, amplitude = _turns_per_position(options, size)
     out = np.empty((positions, size), np.float32)
     for first in range(0, positions, 512):

@@ -31,6 +31,39 @@ QWEN3_8B: Mapping[str, Any] = {
     "rope_theta": 1e6,
     "tie_word_embeddings": False,
 }
+QWEN3_30B_A3B: Mapping[str, Any] = {
+    **QWEN3_8B,
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+QWEN3_5_35B_A3B: Mapping[str, Any] = {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 40960,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "tie_word_embeddings": False,
+}
 _SHARD_BYTES = 2 << 30
 
 
@@ -49,26 +82,36 @@ def _model(folder: Path) -> LanguageModel:
     return FAMILIES[config.model_type](config, torch.device("cpu"))
 
 
+def _weight(name: str, shape: list[int], seed: int, gain_offset: float) -> Tensor:
+    if name.endswith("A_log"):  # some heads forget within a few tokens, and some remember hundreds
+        return hashed(f"{seed} {name}", shape, 1.5, centre=-3)
+    gain = 2 if "embed" in name or "lm_head" in name else 1
+    centre = 1.0 if "linear_attn.norm" in name else ("norm" in name) * (1 - gain_offset)
+    return hashed(f"{seed} {name}", shape, gain / math.sqrt(shape[-1]) if len(shape) > 1 else 0.1, centre)
+
+
 def write_checkpoint(folder: Path, config: Mapping[str, Any], seed: int = 0, shard_bytes: int = _SHARD_BYTES) -> Path:
     """A model folder without a tokenizer. Its logits have a standard deviation of about 2."""
     folder.mkdir(parents=True, exist_ok=True)
     architecture = FAMILIES[config["model_type"]].architectures[config["model_type"]]
     (folder / "config.json").write_text(json.dumps({"architectures": [architecture], "dtype": "bfloat16", **config}))
     shards: list[dict[str, list[int]]] = [{}]
-    for name, shape in tensor_shapes(_model(folder)).items():
+    for name, shape in tensor_shapes(model := _model(folder)).items():
         if shards[-1] and 2 * sum(map(math.prod, [*shards[-1].values(), shape])) > shard_bytes:
             shards.append({})
         shards[-1][name] = shape
+    prefix = "model.language_model." if "text_config" in config else "model."
     files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     for file, shard in zip(files if len(files) > 1 else ["model.safetensors"], shards, strict=True):
-        tensors = {}
-        for name, shape in shard.items():
-            gain = 2 if "embed" in name or "lm_head" in name else 1
-            spread = gain / math.sqrt(shape[1]) if len(shape) == 2 else 0.1
-            tensors[name] = hashed(f"{seed} {name}", shape, spread, centre=float("norm" in name))
+        tensors = {
+            name.replace("model.", prefix, 1): _weight(name, shape, seed, model.gain_offset)
+            for name, shape in shard.items()
+        }
         save_file(tensors, folder / file, {"format": "pt"})
     if len(files) > 1:
-        places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+        places = {
+            name.replace("model.", prefix, 1): file for file, shard in zip(files, shards, strict=True) for name in shard
+        }
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
     return folder
 
@@ -77,8 +120,8 @@ def hashed_adapter(sites: Mapping[str, Site], rank: int, seed: int, targets: Col
     """An adapter that is not zero, on the sites whose names contain one of `targets`."""
     factors = {
         name: (
-            hashed(f"{seed} {name} A", (rank, site.inputs), 1 / math.sqrt(site.inputs)),
-            hashed(f"{seed} {name} B", (site.outputs, rank), 0.1 / math.sqrt(rank)),
+            hashed(f"{seed} {name} A", site.factor_shapes(rank)[0], 1 / math.sqrt(site.inputs)),
+            hashed(f"{seed} {name} B", site.factor_shapes(rank)[1], 0.1 / math.sqrt(rank)),
         )
         for name, site in sites.items()
         if any(target in name for target in targets)

@@ -9,6 +9,8 @@ import torch
 
 
 def _widen(handle):
+    if handle.data.dtype != np.uint16:
+        return handle.data
     return (handle.data.astype(np.uint32) << 16).view(np.float32)
 
 

@@ -45,8 +45,8 @@ def publish(session, parity):
     return sampler
 
 
-def run(service, parity, adapter_folders, chunk, steps=3, learning_rate=1e-3):
-    """Returns how many logprobs were compared."""
+def run(service, parity, adapter_folders, chunk, steps=3, learning_rate=1e-3, recurrent=False):
+    """Returns how many logprobs were compared. A recurrent model need not hit the cache with the same prompt again."""
     vocabulary = service.get_model_info().vocabulary_size
     sessions = [service.create_lora_training_client(adapter_digest=service.upload_adapter(f)) for f in adapter_folders]
     sessions.append(service.create_lora_training_client(rank=8, seed=0))
@@ -74,7 +74,7 @@ def run(service, parity, adapter_folders, chunk, steps=3, learning_rate=1e-3):
             for session, own in zip(sessions, [[future.result() for future in own] for own in futures], strict=True):
                 output = assert_parity(session, parity, [response.sequences[0] for response in own])
                 compared += output.metrics["sampled_tokens:sum"]
-                assert temperature == "cold" or own[4].prompt_cache_hit_tokens >= chunk
+                assert temperature == "cold" or recurrent or own[4].prompt_cache_hit_tokens >= chunk
         for session in sessions:
             assert session.optim_step(AdamParams(learning_rate)).result().metrics["grad_norm"] > 0
     assert len(digests) == steps * len(sessions)

@@ -104,9 +104,10 @@ def swiglu(gate, up):
 
 
 def rotate(x, weight, eps, angles):
-    first, second = np.split(x if weight is None else norm(x, weight, eps), 2, -1)
+    half = angles.shape[1] // 2
+    first, second, rest = np.split(x if weight is None else norm(x, weight, eps), [half, 2 * half], -1)
     cos, sin = np.split(angles[:, None], 2, -1)
-    return bf16(np.concatenate([fma(first, cos, -(second * sin)), fma(second, cos, first * sin)], -1))
+    return bf16(np.concatenate([fma(first, cos, -(second * sin)), fma(second, cos, first * sin), rest], -1))
 
 
 def attend(q, keys, values, accumulator):
@@ -154,3 +155,50 @@ def draw(kept, seed, position):
             return token
         point -= kept[token]
     raise AssertionError("the point lies below the kept mass")
+
+
+def sigmoid(x):
+    return F(1) / (F(1) + exp(-x))
+
+
+def choose(scores, count, normalised, recorded=None):
+    """One row's best experts, and the weights of those that it uses."""
+    best = sorted(sorted(range(len(scores)), key=lambda e: (-scores[e], e))[:count])
+    used = scores[best if recorded is None else recorded]
+    among = used if normalised else scores
+    return best, exp(used - among.max()) / pairwise_sum(exp(among - among.max()))
+
+
+def softplus(x):
+    t = exp(-abs(x))
+    with np.errstate(all="ignore"):
+        return np.maximum(x, F(0)) + np.where(1 + t == 1, t, log(1 + t) * (t / ((1 + t) - 1)))
+
+
+def delta(x, key_heads, heads, key_size, size, taps, a_log, dt_bias):
+    """One sequence, token by token, up to the norm."""
+
+    def along_key(state, probe):
+        lanes = [np.zeros(state.shape[:2], F) for _ in range(16)]
+        for k in range(key_size):
+            lanes[k % 16] = fma(state[..., k], probe[:, k, None], lanes[k % 16])
+        return pairwise_sum(lanes)
+
+    def unit(u):
+        u = u.reshape(key_heads, key_size)
+        return np.repeat(u * (F(1) / np.sqrt(pairwise_sum((u * u).T) + F(1e-6)))[:, None], heads // key_heads, 0)
+
+    state, outputs, width = np.zeros((heads, size, key_size), F), [], key_heads * key_size
+    for t, row in enumerate(x):
+        total = np.zeros(len(taps), F)
+        for back in range(min(t, taps.shape[1] - 1), -1, -1):
+            total = total + x[t - back, : len(taps)] * taps[:, -1 - back]
+        u = total / (F(1) + exp(-total))
+        q, k = bf16(unit(u[:width]) * F(1 / np.sqrt(key_size))), bf16(unit(u[width : 2 * width]))
+        state = state * exp(-exp(a_log) * softplus(row[-heads:] + dt_bias))[:, None, None]
+        change = (bf16(u[2 * width :]).reshape(heads, size) - along_key(state, k)) * sigmoid(
+            row[-2 * heads : -heads, None]
+        )
+        state = fma(k[:, None], change[..., None], state)
+        outputs.append(along_key(state, q))
+    return bf16(outputs)

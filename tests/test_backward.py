@@ -53,8 +53,8 @@ def test_swiglu(kernels):
 @pytest.mark.parametrize(("rank", "next_rank"), [(64, 32), (48, 16), (80, 16)])
 def test_swiglu_between_two_lora_terms(kernels, rank, next_rank):
     rng = np.random.default_rng(0)
-    base, low, grad, grad_low = (normal(rng, kernels, 150, width) for width in (140, rank, 70, next_rank))
-    b, a = normal(rng, kernels, 140, rank, scale=0.1), normal(rng, kernels, next_rank, 70, scale=0.1)
+    base, low, grad, grad_low = (normal(rng, kernels, 150, width) for width in (256, rank, 128, next_rank))
+    b, a = normal(rng, kernels, 256, rank, scale=0.1), normal(rng, kernels, next_rank, 128, scale=0.1)
     leaves = [x.double().requires_grad_() for x in (base, b, a)]
     gate, up = (leaves[0] + low.double() @ leaves[1].T).chunk(2, 1)
     out = functional.silu(gate) * up
@@ -63,7 +63,10 @@ def test_swiglu_between_two_lora_terms(kernels, rank, next_rank):
         assert_close(ours, expected, 0.008)
 
 
-@pytest.mark.parametrize(("query_heads", "kv_heads", "size", "normed"), [(4, 2, 22, True), (3, 1, 128, False)])
+@pytest.mark.parametrize(
+    ("query_heads", "kv_heads", "size", "normed"),
+    [(4, 2, 22, True), (3, 1, 128, False), (2, 1, 48, True), (2, 1, 256, False)],
+)
 def test_attention(kernels, query_heads, kv_heads, size, normed, monkeypatch):
     if normed:
         monkeypatch.setattr("samebits.kernels.gpu.attention_backward._BAND", 128)
@@ -72,8 +75,10 @@ def test_attention(kernels, query_heads, kv_heads, size, normed, monkeypatch):
     batch = Batch.packed(kernels, [0] * sum(lengths), lengths, {})
 
     def turn(x, weight):
-        (first, second), (cos, sin) = rms(x, weight, heads.eps).chunk(2, -1), heads.rope[: x.shape[1]].chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        x = rms(x, weight.double() + heads.gain_offset, heads.eps) if normed else x
+        cos, sin = heads.rope[: x.shape[1]].chunk(2, -1)
+        first, second, rest = x.tensor_split([cos.shape[1], 2 * cos.shape[1]], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def reference(qkv):
         parts = []

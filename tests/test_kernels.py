@@ -88,15 +88,15 @@ def test_a_row_does_not_depend_on_the_other_adapters_in_its_batch(kernels, seed,
 
 @pytest.mark.parametrize("size", [1, 75, 576, 4096])
 @few
-@given(seed=SEEDS, rows=st.integers(1, 5), with_branch=st.booleans())
-def test_add_norm_follows_the_rule(kernels, size, seed, rows, with_branch):
+@given(seed=SEEDS, rows=st.integers(1, 5), with_branch=st.booleans(), offset=st.sampled_from([0.0, 1.0]))
+def test_add_norm_follows_the_rule(kernels, size, seed, rows, with_branch, offset):
     rng = np.random.default_rng(seed)
     x, weight = normal(rng, kernels, rows, size, spread=2), normal(rng, kernels, size)
     branch = normal(rng, kernels, rows, size) if with_branch else None
-    total, normed = kernels.add_norm(x, branch, weight, 1e-5)
+    total, normed = kernels.add_norm(x, branch, weight, 1e-5, offset)
     expected = statement.bf16(numpy(x) + numpy(branch)) if with_branch else numpy(x)
     assert_same_bits(total, expected)
-    assert_same_bits(normed, statement.bf16(statement.norm(expected, numpy(weight), 1e-5)))
+    assert_same_bits(normed, statement.bf16(statement.norm(expected, numpy(weight) + np.float32(offset), 1e-5)))
 
 
 def test_swiglu_follows_the_rule_for_every_finite_gate(kernels):
@@ -109,20 +109,23 @@ def test_swiglu_follows_the_rule_for_every_finite_gate(kernels):
 @pytest.mark.parametrize("rank", [16, 48, 64, 80])
 def test_swiglu_with_a_lora_term_follows_the_rule(kernels, rank):
     rng = np.random.default_rng(0)
-    base, low, b = (normal(rng, kernels, *shape) for shape in ((300, 400), (300, rank), (400, rank)))
+    base, low, b = (normal(rng, kernels, *shape) for shape in ((300, 384), (300, rank), (384, rank)))
     result = kernels.adapted_swiglu(base, low, b)
     gate_up = statement.bf16(statement.accumulate(numpy(low), numpy(b), kernels.accumulator) + numpy(base))
     assert_same_bits(result, statement.swiglu(*np.split(gate_up, 2, 1)))
 
 
 def heads_of(rng, kernels, query_heads, kv_heads, size, normed):
-    table = rope.table({"rope_type": "default", "rope_theta": 1e4}, size, 700).to(kernels.device)
+    """Heads of size 48 are as in Qwen3.5: a quarter is rotated, and the gains are stored less 1."""
+    options = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25 if size == 48 else 1}
+    table = rope.table(options, size, 700).to(kernels.device)
     norms = [normal(rng, kernels, size) if normed else None for _ in range(2)]
-    return Heads(query_heads, kv_heads, size, table, *norms, 1e-6)
+    return Heads(query_heads, kv_heads, size, table, *norms, 1e-6, float(size == 48))
 
 
 @pytest.mark.parametrize(
-    ("query_heads", "kv_heads", "size", "normed"), [(9, 3, 64, False), (4, 2, 22, True), (10, 10, 128, True)]
+    ("query_heads", "kv_heads", "size", "normed"),
+    [(9, 3, 64, False), (4, 2, 22, True), (10, 10, 128, True), (2, 1, 48, True)],
 )
 @few
 @given(seed=SEEDS, rows=st.integers(1, 4))
@@ -135,13 +138,14 @@ def test_rotate_follows_the_rule(kernels, query_heads, kv_heads, size, normed, s
     queries = kernels.rotate(qkv, heads, positions, keys, values, slots)
     q, k, v = np.split(numpy(qkv).reshape(rows, -1, size), [query_heads, query_heads + kv_heads], 1)
     angles = numpy(heads.rope[positions])
-    assert_same_bits(queries, statement.rotate(q, numpy(heads.query_norm), heads.eps, angles))
-    assert_same_bits(keys[slots], statement.rotate(k, numpy(heads.key_norm), heads.eps, angles))
+    for ours, x, weight in ((queries, q, heads.query_norm), (keys[slots], k, heads.key_norm)):
+        gain = numpy(weight) + np.float32(heads.gain_offset) if normed else None
+        assert_same_bits(ours, statement.rotate(x, gain, heads.eps, angles))
     assert_same_bits(values[slots], v)
 
 
 @pytest.mark.parametrize(
-    ("query_heads", "kv_heads", "size", "length"), [(2, 1, 22, 600), (4, 2, 64, 131), (1, 1, 128, 65)]
+    ("query_heads", "kv_heads", "size", "length"), [(2, 1, 22, 600), (4, 2, 64, 131), (1, 1, 128, 65), (2, 1, 256, 65)]
 )
 @settings(max_examples=2)
 @given(seed=SEEDS)

@@ -262,7 +262,7 @@ def test_sessions_are_listed_and_closed(service):
     session.optim_step().result()
     (listed,) = [s for s in service.list_sessions() if s.session_id == session.session_id]
     assert (listed.step, listed.config.rank, listed.config.alpha, listed.config.seed) == (1, 3, 6, 9)
-    assert listed.config.target_modules == ["self_attn", "lm_head"]
+    assert listed.config.target_modules == ["attn", "lm_head"]
     session.close()
     assert session.session_id not in [s.session_id for s in service.list_sessions()]
     with refused("NOT_FOUND", session.session_id):

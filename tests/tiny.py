@@ -24,6 +24,32 @@ CONFIGS = {
     "llama3": {**BASE, "model_type": "llama", "rope_scaling": {**LLAMA3_ROPE, "original_max_position_embeddings": 64}},
     "llama-biased": {**BASE, "model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6},
 }
+MIXTURE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+HYBRID = {
+    **BASE,
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 24,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 40,
+    "linear_value_head_dim": 24,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [1, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
+QWEN3_5_MOE = {**HYBRID, **MIXTURE, "model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64}
+SPARSE = {
+    "qwen3-moe": {**QWEN3, **MIXTURE, "model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3.5": {**HYBRID, "model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe", "text_config": QWEN3_5_MOE, "vision_config": VISION},
+}
 
 
 def write_tokenizer(folder, vocabulary):

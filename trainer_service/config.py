@@ -10,7 +10,9 @@ from samebits.errors import InvalidInputError, UnsupportedError
 VALUE_HEAD = "value_head"
 LM_HEAD = "lm_head"
 TRUNK = "trunk"
+EXPERTS = "experts"
 DEFAULT_ALPHA = 32.0
+_ALSO = {"attn": ("self_attn", "linear_attn"), "gate_proj": ("gate_up_proj",), "up_proj": ("gate_up_proj",)}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class SessionConfig:
         parts: dict[str, list[str]] = {}
         for site in self.sites(available):
             if not any(pattern in site for pattern in self.frozen_module_patterns):
-                parts.setdefault(site if site in (LM_HEAD, VALUE_HEAD) else TRUNK, []).append(site)
+                part = site if site in (LM_HEAD, VALUE_HEAD) else EXPERTS if ".experts." in site else TRUNK
+                parts.setdefault(part, []).append(site)
         return parts
 
     def check(self, available: Collection[str]) -> None:
@@ -72,7 +75,7 @@ def refuse_dropout(dropout: float) -> None:
 
 
 def _is_part(target: str, site: str) -> bool:
-    return f".{target}." in f".{site}."
+    return any(f".{name}." in f".{site}." for name in (target, *_ALSO.get(target, ())))
 
 
 def _endings(sites: Collection[str]) -> str:

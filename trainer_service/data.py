@@ -1,6 +1,7 @@
 """From datum messages to checked tensors, and from those to micro-batches.
 
-A datum's or a micro-batch's tensors have one entry a token, except `lengths` and `kept_tokens`.
+A datum's or a micro-batch's tensors have one entry a token, except `lengths`, `kept_tokens` and `routed_experts`, which
+has one for each token that is `routed`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,12 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samebits import routes
 from samebits.errors import InvalidInputError
 from samebits.parallel.ranks import Tensors
+from samebits.routes import RouteShape
 from samebits.sampling import Sampling
 from samebits.serving import checks
 from samebits_client import SamplingParams
 from samebits_client.data import FLOAT_FIELDS, IGNORED
+from samebits_client.experts import experts_from_proto
 from samebits_client.v1 import trainer_pb2 as pb
 from samebits_client.v1.types_pb2 import HiddenStates, KeptSets
 from trainer_service.objectives import Loss
@@ -26,6 +30,7 @@ class Limits:
     vocabulary: int
     context: int
     teacher_width: int
+    routing: RouteShape | None = None
 
 
 def _field(name: str, values: Sequence[object], count: int) -> None:
@@ -92,6 +97,13 @@ def parse(message: pb.Datum, loss: Loss, limits: Limits) -> Tensors:
     if not message.sampled_spans:  # then only zeros tell padding from a sampler's logprobs
         arrays["sampled"] = (arrays["logprobs"] != 0) & (arrays["weights"] != 0)
     arrays["sampled"] &= (arrays["target_tokens"] != IGNORED) & bool(message.logprobs)
+    arrays["routed"] = np.full(count, message.HasField("routed_experts"))
+    arrays["routed_experts"] = np.zeros((0, 0, 0), np.int16)
+    if message.HasField("routed_experts"):
+        try:
+            arrays["routed_experts"] = routes.checked(experts_from_proto(message.routed_experts), count, limits.routing)
+        except ValueError as error:
+            raise InvalidInputError(str(error)) from error
     datum = {name: torch.from_numpy(array) for name, array in arrays.items()}
     if "teacher_hidden_states" in loss.fields:
         datum["teacher_hidden_states"] = _hidden_states(message.teacher_hidden_states, count, limits.teacher_width)
@@ -105,7 +117,10 @@ def stale_tokens(message: pb.Datum, current: Collection[str]) -> int:
 
 
 def join(datums: Sequence[Tensors]) -> Tensors:
-    return {name: torch.cat([datum[name] for datum in datums]) for name in datums[0]}
+    return {
+        name: torch.cat([datum[name] for datum in datums if len(datum[name])] or [datums[0][name]])
+        for name in datums[0]
+    }
 
 
 def bundled(batches: Sequence[Tensors]) -> Tensors:
@@ -113,16 +128,19 @@ def bundled(batches: Sequence[Tensors]) -> Tensors:
     return {f"{index}/{name}": x for index, batch in enumerate(batches) for name, x in batch.items()}
 
 
-def unbundled(tensors: Tensors) -> list[Tensors]:
+def unbundled(tensors: Tensors) -> dict[int, Tensors]:
     batches: dict[int, Tensors] = {}
     for key, x in tensors.items():
         index, slash, name = key.partition("/")
         if slash:
             batches.setdefault(int(index), {})[name] = x
-    return [batches[index] for index in sorted(batches)]
+    return dict(sorted(batches.items()))
 
 
 def filler(like: Mapping[str, Tensor]) -> Tensors:
     """One token that does not count, for a rank with no data: it must still take part in the collectives."""
-    blank = {name: torch.zeros_like(tensor[: int(name != "kept_tokens")]) for name, tensor in like.items()}
+    blank = {
+        name: torch.zeros_like(tensor[: int(name not in ("kept_tokens", "routed_experts"))])
+        for name, tensor in like.items()
+    }
     return blank | {"lengths": torch.tensor([1]), "target_tokens": torch.tensor([IGNORED])}

@@ -12,7 +12,7 @@ from samebits.adapters import Adapter
 from samebits.batch import TOKEN_BUDGETS
 from samebits.checkpoint import Checkpoint
 from samebits.errors import InvalidInputError
-from samebits.parallel.group import cut
+from samebits.parallel.group import cut, sizes
 from samebits.parallel.lockstep import Lockstep
 from samebits.parallel.ranks import Tensors, Worker
 from samebits.program import Program
@@ -75,12 +75,15 @@ class Engine(Worker):
         """A GPU may still be in the backward pass when this returns, and so has work while the next round is dealt."""
         groups, stage = self._groups, self._stage
         batches = [
-            MicroBatch(self.program, task, each, groups.context, groups.head) for each in data.unbundled(tensors)
+            MicroBatch(self.program, task, each, groups.context, groups.head)
+            for each in data.unbundled(tensors).values()
         ]
         stage.recomputes = recompute
 
         def step(index: int, crossed: Sequence[Tensor]) -> Sequence[Tensor]:
-            return stage(batches[index].batch, crossed, partial(batches[index].finish, teachers=self.teachers))
+            outputs = stage(batches[index].batch, crossed, partial(batches[index].finish, teachers=self.teachers))
+            batches[index].fetch()
+            return outputs
 
         with torch.set_grad_enabled(backward):
             if groups.pipe.alone:
@@ -90,7 +93,7 @@ class Engine(Worker):
             else:
                 rows = [len(each.batch.tokens) for each in batches]
                 pipeline.run(step, rows, stage.model.boundary, groups.pipe, self.lockstep, self.program.kernels.device)
-        return data.bundled([each.results() for each in batches]) if stage.last and not groups.context.rank else {}
+        return data.bundled([each.results() for each in batches])
 
     def run(
         self, tensors: Tensors, session: str, loss: Mapping[str, Any], backward: bool, entropy: bool, recompute: bool
@@ -114,11 +117,24 @@ class Engine(Worker):
         norm = self._sessions[session].optimizer.step(AdamParams(**adam), tokens, self._groups, self.lockstep.agree)
         return {"norm": torch.tensor(norm, dtype=torch.float64)}
 
-    # The ranks of a stage hold the same factors and moments, so its first answers for all.
+    def _fetched(self, held: Tensors) -> Tensors:
+        """On the host, with every rank's experts. The first rank of each stage answers for it."""
+        groups, routing, found = self._groups, self.program.model.routing, {}
+        for name, x in held.items():
+            x = x.detach()
+            if routing and x.dim() == 3:
+                x = groups.experts.gather(x, sizes(routing.experts, groups.experts.size))
+            if not groups.stage.rank:
+                found[name] = x.to(
+                    "cpu", non_blocking=x.dtype == torch.bfloat16, copy=True, memory_format=torch.contiguous_format
+                )
+        if self.program.kernels.device.type == "cuda":
+            torch.cuda.synchronize()
+        return found
 
     def export(self, tensors: Tensors, session: str) -> Tensors:
-        return {} if self._groups.stage.rank else self._sessions[session].factors.export()
+        """What a sampler needs, which the value head is no part of."""
+        return self._fetched(self._sessions[session].factors.copies)
 
     def state(self, tensors: Tensors, session: str) -> Tensors:
-        held = self._sessions[session].factors.masters | self._sessions[session].optimizer.state()
-        return {} if self._groups.stage.rank else {name: x.detach().to("cpu", copy=True) for name, x in held.items()}
+        return self._fetched(self._sessions[session].factors.masters | self._sessions[session].optimizer.state())

@@ -3,6 +3,8 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,23 +12,21 @@ from torch import Tensor
 
 from samebits import adapters
 from samebits.adapters import KINDS
+from samebits.layers import Site
 from samebits.ops import TrainableFactors
 from samebits.parallel.group import cut
 from samebits.program import Program
 from trainer_service.config import LM_HEAD, VALUE_HEAD, SessionConfig
 
 
-def factor_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[int, int]]:
+def factor_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[int, ...]]:
     """By "SITE.lora_A" and "SITE.lora_B"."""
-    sizes = {name: (site.inputs, site.outputs) for name, site in program.sites.items()}
-    sizes[VALUE_HEAD] = (program.model.hidden_size, 1)
-    shapes = {}
-    for site in config.sites(program.sites):
-        shapes[f"{site}.lora_A"], shapes[f"{site}.lora_B"] = (
-            (config.rank, sizes[site][0]),
-            (sizes[site][1], config.rank),
-        )
-    return shapes
+    sites = program.sites | {VALUE_HEAD: Site(VALUE_HEAD, VALUE_HEAD, program.model.hidden_size, 1, [range(1)], 0, 1)}
+    return {
+        f"{site}.{kind}": shape
+        for site in config.sites(program.sites)
+        for kind, shape in zip(KINDS, sites[site].factor_shapes(config.rank), strict=True)
+    }
 
 
 def trainable_keys(config: SessionConfig, program: Program) -> dict[str, list[str]]:
@@ -35,13 +35,14 @@ def trainable_keys(config: SessionConfig, program: Program) -> dict[str, list[st
     return {part: [f"{site}.{kind}" for site in sites for kind in KINDS] for part, sites in parts.items()}
 
 
-def _fresh(key: str, shape: tuple[int, int], seed: int) -> Tensor:
+def _fresh(key: str, shape: tuple[int, ...], seed: int, first_expert: int) -> Tensor:
     """B is 0, and A is uniform as in PEFT. It depends on the seed and the site alone, on any machine."""
     if key.endswith("lora_B"):
         return torch.zeros(shape)
     stream = np.random.PCG64([seed, int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")])
+    stream.advance(first_expert * math.prod(shape[1:]) * (len(shape) == 3))
     uniform = (stream.random_raw(math.prod(shape)) >> 40).astype(np.float32) * 2**-23 - 1
-    return torch.from_numpy(uniform.reshape(shape)) / math.sqrt(shape[1])
+    return torch.from_numpy(uniform.reshape(shape)) / math.sqrt(shape[-1])
 
 
 def _sum_in_pairs(terms: Tensor) -> Tensor:
@@ -59,7 +60,12 @@ class SessionFactors:
         self.config, device = config, program.kernels.device
         local = program.model.sites
         held = {*local, VALUE_HEAD} if LM_HEAD in local else set(local)
-        self._shapes = {key: x for key, x in factor_shapes(config, program).items() if key.rpartition(".")[0] in held}
+        self._experts = next((site.held for site in local.values() if site.experts), range(0))
+        self._shapes = {
+            key: (len(self._experts), *x[1:]) if len(x) == 3 else x
+            for key, x in factor_shapes(config, program).items()
+            if key.rpartition(".")[0] in held
+        }
         self.keys = {
             part: [key for key in keys if key in self._shapes] for part, keys in trainable_keys(config, program).items()
         }
@@ -72,20 +78,24 @@ class SessionFactors:
         self.masters: dict[str, Tensor] = {}
         for key, shape in self._shapes.items():
             master = trainable[key] if key in trainable else torch.empty(shape, device=device)
-            master.copy_(start[key] if key in start else _fresh(key, shape, config.seed))
+            master.copy_(self.own(start[key]) if key in start else _fresh(key, shape, config.seed, self._experts.start))
             self.masters[key] = master.detach()
 
-        self._sites = {name: program.sites[name] for name in config.sites(program.sites) if name in local}
+        self._sites = {
+            name: replace(program.sites[name], held=self._experts)
+            for name in config.sites(program.sites)
+            if name in local
+        }
         products = adapters.blank_products(self._sites, config.rank, config.scale, device)
         # Autograd sees a product's factors whole. Each trainable master's gradient is a block of one leaf's.
         self.leaves: dict[str, Tensor] = {}
-        self._sources: dict[str, tuple[str, tuple[slice, ...]]] = {}
-        self._copies: dict[str, Tensor] = {}
+        self._sources: dict[str, tuple[str, tuple[Any, ...]]] = {}
+        self.copies: dict[str, Tensor] = {}
         for site, *blocks in adapters.blocks(self._sites, config.rank):
             wholes = products[site.product].a, products[site.product].b
             for kind, whole, block in zip(KINDS, wholes, blocks, strict=True):
                 key, leaf = f"{site.name}.{kind}", f"{site.product}.{kind}"
-                self._copies[key] = whole[block]
+                self.copies[key] = whole[block]
                 if key in trainable:
                     self._sources[key] = leaf, block
                     self.leaves[leaf] = self.flat.new_zeros(()).expand(whole.shape).detach().requires_grad_()
@@ -98,10 +108,14 @@ class SessionFactors:
             for name, f in products.items()
         }
         if whole_head := self.lora.get(LM_HEAD):  # a shard of the head reads only its own tokens' rows
-            rows = cut(local[LM_HEAD].rows)
+            rows = cut(local[LM_HEAD].rows[0])
             leaves = [leaf[part] for leaf, part in zip(whole_head.leaves, (slice(None), rows), strict=False)]
             self.lora[LM_HEAD] = TrainableFactors(whole_head.a, whole_head.b[rows], whole_head.scale, leaves)
         self.refresh()
+
+    def own(self, whole: Tensor) -> Tensor:
+        """This rank's part of a factor or a moment. Those of experts have three dimensions."""
+        return whole[cut(self._experts)] if whole.dim() == 3 else whole
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """A buffer like `flat`, as one tensor for each trainable factor."""
@@ -111,7 +125,7 @@ class SessionFactors:
 
     def refresh(self) -> None:
         """Round the masters into the bf16 copies: the one place where that happens."""
-        for key, copy in self._copies.items():
+        for key, copy in self.copies.items():
             copy.copy_(self.masters[key].detach())
 
     def reached(self, parts: Sequence[str]) -> list[str]:
@@ -126,15 +140,6 @@ class SessionFactors:
             if leaf in gradients:
                 view.copy_(gradients[leaf][block])
         return flat
-
-    def export(self) -> dict[str, Tensor]:
-        """What a sampler needs, which the value head is no part of."""
-        if not self._copies:
-            return {}
-        joined = torch.cat([copy.flatten() for copy in self._copies.values()])
-        whole = torch.empty_like(joined, device="cpu", pin_memory=True).copy_(joined) if joined.is_cuda else joined
-        pieces = whole.split([copy.numel() for copy in self._copies.values()])
-        return {key: piece.view(copy.shape) for (key, copy), piece in zip(self._copies.items(), pieces, strict=True)}
 
     def values(self, hidden: Tensor) -> Tensor:
         """The value head, in float32."""

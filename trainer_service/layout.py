@@ -12,11 +12,12 @@ class Layout:
     pp: int
     cp: int
     head_shards: int
+    ep: int
 
     @staticmethod
-    def checked(ranks: int | None, pp: int, cp: int, head_shards: int) -> "Layout":
+    def checked(ranks: int | None, pp: int, cp: int, head_shards: int, ep: int = 1) -> "Layout":
         """Without a number of ranks, the fewest that fit."""
-        within = {"--cp": cp, "--head-shards": head_shards}
+        within = {"--cp": cp, "--head-shards": head_shards, "--ep": ep}
         ranks = ranks or pp * math.lcm(*within.values())
         if ranks % pp:
             raise InvalidInputError(f"--pp {pp} is impossible: it does not divide the {ranks} ranks")
@@ -25,7 +26,7 @@ class Layout:
                 raise InvalidInputError(
                     f"{flag} {count} is impossible: it does not divide the {ranks // pp} ranks of a pipeline stage"
                 )
-        return Layout(ranks, pp, cp, head_shards)
+        return Layout(ranks, pp, cp, head_shards, ep)
 
     @property
     def stage_ranks(self) -> int:
@@ -38,7 +39,3 @@ class Layout:
     def lane(self, rank: int) -> int:
         """The ranks of one lane work on the same micro-batches."""
         return rank % self.stage_ranks // self.cp
-
-    def speaker(self, lane: int) -> int:
-        """The rank that has a lane's results."""
-        return self.ranks - self.stage_ranks + lane * self.cp

@@ -43,6 +43,15 @@ class MicroBatch:
         device, lengths, self._size = program.kernels.device, data["lengths"].tolist(), len(data["input_tokens"])
         block = cut(peers.own(self._size))
         self.batch = Batch.packed(program.kernels, data["input_tokens"][block], lengths, task.lora)
+        self._outputs: Tensors = {}
+        self._found: Tensors = {}
+        self._arrival: torch.cuda.Event | None = None
+        if len(data["routed_experts"]):
+            given = sent(data["routed_experts"], device).int()
+            recorded = given.new_full((self._size, *given.shape[1:]), -1).index_copy_(
+                0, sent(data["routed"].nonzero()[:, 0], device), given
+            )
+            self.batch.recorded_experts = recorded[block].transpose(0, 1).contiguous()
         targeted = data["target_tokens"] != IGNORED
         counts = targeted & (data["weights"] != 0)
         scored = torch.ones_like(targeted) if loss.objective.critic else targeted
@@ -107,19 +116,29 @@ class MicroBatch:
         for name, quantity in {"loss": weighted, **terms.means}.items():
             found |= metrics.mean(name, quantity)
         found["tokens:sum"] = found["loss:count"]
-        self._metrics = list(found)
-        self._fetched = {
-            name: x.new_zeros(self._size, *x.shape[1:])
-            .index_copy(0, self._rows, x.detach())
-            .to("cpu", non_blocking=True)
-            for name, x in outputs.items()
-        }
-        self._numbers = torch.stack([value.double() for value in found.values()]).to("cpu", non_blocking=True)
-        self._arrival = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
+        if not self._peers.rank:  # the others have the same
+            self._found = found
+            for name, x in outputs.items():
+                self._outputs[name] = x.new_zeros(self._size, *x.shape[1:]).index_copy(0, self._rows, x.detach())
         return weighted.sum(0, keepdim=True)
 
+    def fetch(self) -> None:
+        """After the forward pass, so that the results do not wait for the backward pass."""
+        recorded, chosen = self.batch.recorded_experts, self.batch.chosen_experts
+        if recorded is not None and chosen:
+            used = torch.stack([recorded[layer] for layer in chosen])
+            kept = (used[..., None] == torch.stack(list(chosen.values()))[..., None, :]).any(-1)
+            replayed = (used >= 0).sum()
+            self._found |= {"replayed_experts:sum": replayed, "differing_experts:sum": replayed - kept.sum()}
+        self._outputs = {name: x.to("cpu", non_blocking=True) for name, x in self._outputs.items()}
+        if self._found:
+            numbers = torch.stack([value.double() for value in self._found.values()]).to("cpu", non_blocking=True)
+            self._found = dict(zip(self._found, numbers, strict=True))
+        if self.batch.tokens.is_cuda:
+            self._arrival = torch.cuda.current_stream().record_event()
+
     def results(self) -> Tensors:
-        """The outputs, with one entry a token, and the metrics, whose names have a colon."""
+        """This rank's outputs, with one entry a token, and its metrics, whose names have a colon."""
         if self._arrival:
             self._arrival.synchronize()
-        return self._fetched | dict(zip(self._metrics, self._numbers, strict=True))
+        return self._outputs | self._found

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from samebits.errors import InvalidInputError, PreconditionError
+from samebits.parallel.group import ALONE
 from samebits.program import Program
 from samebits_client import AdamParams
-from trainer_service.config import SessionConfig
+from trainer_service.config import EXPERTS, SessionConfig
 from trainer_service.factors import SessionFactors, factor_shapes, trainable_keys
 from trainer_service.stage import Groups
 
@@ -36,6 +37,10 @@ def state_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[int
     return {**shapes, **moments, **{f"{part}.step": () for part in parts}}
 
 
+def _norm(pieces: Sequence[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(x, dtype=torch.float64) for x in pieces]))
+
+
 class Optimizer:
     """A call's gradient is staged in the leaves' `.grad`, and counts only once it is committed."""
 
@@ -47,7 +52,7 @@ class Optimizer:
         self._steps = {part: factors.flat.new_zeros(()) for part in factors.keys}
         for key, tensor in self.state().items():
             if key in state:
-                tensor.copy_(state[key])
+                tensor.copy_(factors.own(state[key]))
 
     def state(self) -> dict[str, Tensor]:
         """Views of the moments and step counts, by names that no layout changes."""
@@ -82,9 +87,12 @@ class Optimizer:
         )
         for other in others:
             gradient += other
-        groups.stage.add(gradient)  # the only sum of gradients across ranks
-        pieces = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in gradient.split(_NORM_PIECE)]
-        norm = torch.linalg.vector_norm(groups.pipe.stack(torch.linalg.vector_norm(torch.stack(pieces)))).item()
+        norms = []
+        for part, span in self._factors.spans.items():
+            holders, others_of_part = (groups.replicas, groups.experts) if part == EXPERTS else (groups.stage, ALONE)
+            total = holders.add(gradient[span])  # the only sum of gradients across ranks
+            norms.append(_norm([others_of_part.stack(_norm(total.split(_NORM_PIECE)))]))
+        norm = _norm([groups.pipe.stack(_norm(norms))]).item()
         agree()
         reached, self._sums, self._reached = self._reached, {}, set()
         if not math.isfinite(norm) or (norm > 1e19 and not adam.grad_clip_norm):  # its square would overflow

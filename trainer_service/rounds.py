@@ -6,7 +6,7 @@ from typing import Any
 
 from samebits.batch import pack
 from samebits.parallel.ranks import Message, Ranks, Tensors
-from trainer_service import data
+from trainer_service import data, metrics
 from trainer_service.engine import Engine
 
 _ROUND = 4  # micro-batches for each stage: more leave a pipeline less idle, and make other sessions wait longer
@@ -26,11 +26,15 @@ def _joined(datums: Sequence[Tensors], filler: Tensors, step: int) -> Tensors:
     return data.join([*datums, *[filler] * (-tokens % step if tokens else step)])
 
 
-def _done(reply: Tensors, group: Sequence[int], lengths: Sequence[int]) -> Done:
-    own = [lengths[i] for i in group]
-    pieces = {name: x[: sum(own)].split(own) for name, x in reply.items() if ":" not in name}
-    outputs = {index: {name: parts[i] for name, parts in pieces.items()} for i, index in enumerate(group)}
-    return Done(outputs, {name: value.item() for name, value in reply.items() if ":" in name})
+def _done(replies: Sequence[Tensors], group: Sequence[int], lengths: Sequence[int]) -> Done:
+    own, done = [lengths[i] for i in group], Done({index: {} for index in group}, {})
+    for name, x in (item for reply in replies for item in reply.items()):
+        if ":" in name:
+            metrics.merge(done.metrics, {name: x.item()})
+        else:
+            for index, piece in zip(group, x[: sum(own)].split(own), strict=True):
+                done.outputs[index][name] = piece
+    return done
 
 
 async def run(
@@ -50,8 +54,7 @@ async def run(
         own = {**arguments, "recompute": any(len(batch["input_tokens"]) > budget for batch in batches)}
         replies = await ranks.each(operation, [Message(lanes[layout.lane(rank)], own) for rank in range(ranks.count)])
         for lane in range(layout.dp):
-            for group, reply in zip(
-                dealt[lane :: layout.dp], data.unbundled(replies[layout.speaker(lane)]), strict=True
-            ):
+            own_replies = [data.unbundled(reply) for rank, reply in enumerate(replies) if layout.lane(rank) == lane]
+            for index, group in enumerate(dealt[lane :: layout.dp]):
                 if group:
-                    yield _done(reply, group, lengths)
+                    yield _done([reply.get(index, {}) for reply in own_replies], group, lengths)

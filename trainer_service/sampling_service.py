@@ -1,7 +1,7 @@
 """SamplingService."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -60,6 +60,8 @@ class SamplingService:
             raise InvalidInputError("stop_strings holds an empty string")
         if request.stop_strings and not has_tokenizer(self._program.checkpoint.folder):
             raise InvalidInputError("stop_strings need a tokenizer, and this model has none")
+        if request.return_routed_experts and not model.routing:
+            raise InvalidInputError("return_routed_experts is set, but this model has no experts")
         params = SamplingParams.from_proto(request.sampling, request.seed if request.HasField("seed") else None)
         checks.sampling(params)
         stop: list[str | int] = [*request.stop_strings, *request.stop_token_ids]
@@ -69,6 +71,7 @@ class SamplingService:
             stop=stop,
             ignore_eos=request.ignore_eos,
             record_kept_sets=request.record_kept_sets,
+            return_routed_experts=request.return_routed_experts,
         )
 
     async def Sample(self, request: pb.SampleRequest, context: object) -> pb.SampleResponse:
@@ -92,6 +95,16 @@ class SamplingService:
             prompt_logprobs=results[0].prompt_logprobs,
             cached_tokens=sum(result.meta["cached_tokens"] for result in results),
         )
+
+    async def StreamSample(
+        self, request: pb.StreamSampleRequest, context: object
+    ) -> AsyncIterator[pb.StreamSampleResponse]:
+        whole = await self.Sample(request.request, context)
+        rest = pb.SampleResponse(prompt_logprobs=whole.prompt_logprobs, cached_tokens=whole.cached_tokens)
+        for rollout in whole.rollouts:
+            rest.rollouts.append(rollout)
+            yield pb.StreamSampleResponse(part=rest)
+            rest.Clear()
 
     async def ComputeLogprobs(self, request: pb.ComputeLogprobsRequest, context: object) -> pb.ComputeLogprobsResponse:
         model, tokens = self._program.model, request.tokens

@@ -139,7 +139,7 @@ class TrainerService:
             )
         if not m.data:
             raise InvalidInputError("data is empty")
-        limits, datums = data.Limits(model.vocabulary, model.context_length, widths[teacher]), []
+        limits, datums = data.Limits(model.vocabulary, model.context_length, widths[teacher], model.routing), []
         for index, datum in enumerate(m.data, m.first_datum):
             with checks.naming(f"datum {index}"):
                 datums.append(data.parse(datum, loss, limits))

@@ -13,7 +13,7 @@ from samebits.serving import telemetry
 from samebits_client import AdamParams
 from trainer_service import metrics, rounds
 from trainer_service.calls import CallQueue, Turn
-from trainer_service.config import LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
+from trainer_service.config import EXPERTS, LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
 from trainer_service.engine import Engine
 from trainer_service.objectives import Loss
 
@@ -85,7 +85,7 @@ class Session:
         if work.backward and not objective.trains:
             raise InvalidInputError(f"{name} has no gradient; use Forward")
         trainable = self.config.trainable(self._ranks.engine.program.sites)
-        parts = [part for part in (TRUNK, VALUE_HEAD if objective.critic else LM_HEAD) if part in trainable]
+        parts = [part for part in (TRUNK, EXPERTS, VALUE_HEAD if objective.critic else LM_HEAD) if part in trainable]
         if work.backward and not parts:
             raise PreconditionError(f"{name} reaches none of this session's trainable factors")
         return parts

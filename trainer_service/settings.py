@@ -15,6 +15,7 @@ class TrainerSettings(ServerSettings):
     state_dir: Annotated[str, typer.Option(metavar="DIR", help="Where checkpoints and published adapters are kept.")]
     pp: Annotated[int, limit("Pipeline stages.")] = 1
     cp: Annotated[int, limit("Ranks that share out a micro-batch's tokens.")] = 1
+    ep: Annotated[int, limit("Ranks that share out a layer's experts.")] = 1
     head_shards: Annotated[int, limit("Ranks that share out the LM head's vocabulary.")] = 1
     teacher: Annotated[list[str] | None, typer.Option(metavar="NAME=MODEL", help="A teacher whose head to load.")] = (
         None
@@ -27,7 +28,7 @@ class TrainerSettings(ServerSettings):
     sampler_timeout: Annotated[int, limit("Move requests off a sampler that is silent for so many seconds.")] = 20
 
     def layout(self, ranks: int | None) -> Layout:
-        return Layout.checked(ranks, self.pp, self.cp, self.head_shards)
+        return Layout.checked(ranks, self.pp, self.cp, self.head_shards, self.ep)
 
     @property
     def teachers(self) -> dict[str, str]:

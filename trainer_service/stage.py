@@ -18,7 +18,7 @@ from samebits.models.base import LanguageModel
 from samebits.parallel.group import Group, cut
 from samebits.parallel.lockstep import Lockstep, blocks, combs, give_up
 from samebits.program import Program
-from trainer_service import context
+from trainer_service import context, expert_parallel
 from trainer_service.layout import Layout
 
 
@@ -31,11 +31,14 @@ class Groups:
     stage: Group
     context: Group
     head: Group
+    experts: Group
+    replicas: Group  # those of its stage that hold the same experts
 
     @staticmethod
     def of(layout: Layout, lockstep: Lockstep) -> "Groups":
-        runs = map(blocks, (layout.stage_ranks, layout.cp, layout.head_shards))
-        return Groups(*map(lockstep.group, (blocks(layout.ranks), combs(layout.ranks, layout.stage_ranks), *runs)))
+        runs = map(blocks, (layout.stage_ranks, layout.cp, layout.head_shards, layout.ep))
+        across = blocks(layout.ranks), combs(layout.ranks, layout.stage_ranks)
+        return Groups(*map(lockstep.group, (*across, *runs, combs(layout.stage_ranks, layout.ep))))
 
 
 def _cut_out(model: LanguageModel, groups: Groups) -> None:
@@ -75,11 +78,22 @@ class Stage(nn.Module):
         context.share_rows(self.model, groups.context)
         shape, names = (groups.pipe.size, groups.stage.size), ("pipe", "stage")
         mesh = init_device_mesh(program.kernels.device.type, shape, mesh_dim_names=names)["stage"]
+        # FSDP2 would mix up weights that differ from rank to rank.
+        own = {self.model.lm_head.weight} if self.last and not groups.head.alone else set()
+        experts = expert_parallel.share_experts(self.model, groups.experts)
+        if groups.replicas.alone:
+            own |= {weight for layer in experts for weight in layer.parameters()}
+        elif experts:
+            counts = groups.pipe.size, groups.replicas.size, groups.experts.size
+            replicas = init_device_mesh(
+                program.kernels.device.type, counts, mesh_dim_names=("pipe", "replicas", "experts")
+            )["replicas"]
+            for each in experts:
+                fully_shard(each, mesh=replicas).set_custom_all_gather(_AgreedGather(lockstep))
         self.recomputes = False  # whether a layer's activations are made again in the backward pass, not kept
         for layer in self.model.layers:
             layer.forward = partial(self._run_layer, layer.forward)
-            fully_shard(layer, mesh=mesh).set_custom_all_gather(_AgreedGather(lockstep))
-        own = {self.model.lm_head.weight} if self.last and not groups.head.alone else None
+            fully_shard(layer, mesh=mesh, ignored_params=own).set_custom_all_gather(_AgreedGather(lockstep))
         fully_shard(self, mesh=mesh, ignored_params=own).set_custom_all_gather(_AgreedGather(lockstep))
         program.load(groups.world)
         if not self._sharded:

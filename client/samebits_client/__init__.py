@@ -9,7 +9,7 @@ from samebits_client.rollouts import Fingerprint, Rollout, SamplingParams, episo
 from samebits_client.sampling import SampleResponse, SamplingClient
 from samebits_client.service import ServiceClient
 from samebits_client.training import AdamParams, ForwardBackwardOutput, TrainingClient
-from samebits_client.verdict import Difference, Outcome, Verdict
+from samebits_client.verdict import Difference, Outcome, RouteDifference, Verdict
 
 __all__ = [
     "APIFuture",
@@ -24,6 +24,7 @@ __all__ = [
     "ReplayResult",
     "Replayed",
     "Rollout",
+    "RouteDifference",
     "SampleResponse",
     "SampledSpan",
     "SamplingClient",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from samebits_client.experts import experts_to_proto
 from samebits_client.v1 import trainer_pb2, types_pb2
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ FLOAT_FIELDS = (
     *("weights", "logprobs", "advantages", "returns", "old_values"),
     *("ref_logprobs", "teacher_logprobs", "logprob_gradients"),
 )
-FIELDS = ("target_tokens", *FLOAT_FIELDS, "teacher_hidden_states")
+FIELDS = ("target_tokens", *FLOAT_FIELDS, "teacher_hidden_states", "routed_experts")
 
 KeptSets = Sequence[Sequence[int]]  # an empty set was not recorded
 
@@ -128,7 +129,7 @@ class Datum:
     def to_proto(self, index: int = 0) -> trainer_pb2.Datum:
         message = trainer_pb2.Datum(input_tokens=self.model_input.tokens)
         for name, values in self.loss_fn_inputs.items():
-            array, rank = values.to_numpy(), 2 if name == "teacher_hidden_states" else 1
+            array, rank = values.to_numpy(), {"teacher_hidden_states": 2, "routed_experts": 3}.get(name, 1)
             if array.ndim != rank or array.dtype.kind not in "biuf" or (not array.size and self.model_input.length):
                 raise ValueError(
                     f"datum {index}: {name} must be a {rank}-dimensional array with numbers for each token"
@@ -137,6 +138,8 @@ class Datum:
                 message.target_tokens.extend(token_list(array, f"datum {index}: {name}"))
             elif name == "teacher_hidden_states":
                 message.teacher_hidden_states.CopyFrom(hidden_states_to_proto(array))
+            elif name == "routed_experts":
+                message.routed_experts.CopyFrom(experts_to_proto(array))
             else:
                 getattr(message, name).extend(array.astype(np.float32).tolist())
         for span in self.sampled_spans:

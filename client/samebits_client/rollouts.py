@@ -19,6 +19,7 @@ from samebits_client.data import (
     kept_sets_from_proto,
     kept_sets_to_proto,
 )
+from samebits_client.experts import experts_from_proto, experts_to_json, experts_to_proto
 from samebits_client.v1 import types_pb2
 
 ROLLOUT_FORMAT_VERSION = 1
@@ -63,6 +64,7 @@ class SamplingParams:
     stop: str | Sequence[str | int] | None = None  # strings, token ids, or both
     ignore_eos: bool = False
     record_kept_sets: bool = False
+    return_routed_experts: bool = False
 
     def to_proto(self) -> types_pb2.SamplingMetadata:
         return types_pb2.SamplingMetadata(
@@ -91,6 +93,7 @@ class Rollout:
     stop_reason: str | None = None  # "length" or "stop"
     kept_sets: KeptSets | None = None
     hidden_states: Any = field(default=None, compare=False, repr=False)  # a row for each token, for head-only replay
+    routed_experts: Any = field(default=None, compare=False, repr=False)  # [all tokens but the last, layers, experts]
 
     def to_datum(self, advantage: float | Sequence[float] | None = None, **fields: Any) -> Datum:
         """A datum that scores just the sampled tokens. See `episode_to_datum` for the fields."""
@@ -111,6 +114,7 @@ class Rollout:
             "stop_reason": self.stop_reason,
             "kept_sets": self.kept_sets,
             "hidden_states": None if self.hidden_states is None else as_array(self.hidden_states).tolist(),
+            "routed_experts": None if self.routed_experts is None else experts_to_json(self.routed_experts),
         }
         return {name: value for name, value in line.items() if value is not None}
 
@@ -126,6 +130,7 @@ class Rollout:
             stop_reason=_STOP_REASONS[self.stop_reason],
             kept_sets=kept_sets_to_proto(self.kept_sets),
             hidden_states=None if self.hidden_states is None else hidden_states_to_proto(as_array(self.hidden_states)),
+            routed_experts=None if self.routed_experts is None else experts_to_proto(self.routed_experts),
         )
 
     @staticmethod
@@ -140,11 +145,25 @@ class Rollout:
             next((name for name, number in _STOP_REASONS.items() if number == m.stop_reason), None),
             kept_sets_from_proto(m.kept_sets) if m.HasField("kept_sets") else None,
             hidden_states_from_proto(m.hidden_states) if m.HasField("hidden_states") else None,
+            experts_from_proto(m.routed_experts) if m.HasField("routed_experts") else None,
         )
 
 
 def json_logprob(value: float) -> float:
     return JSON_MINUS_INFINITY if value == -math.inf else value
+
+
+def _stitched(turns: Sequence[Rollout]) -> Any:
+    """Each position's experts, from the first turn that ran it."""
+    parts, first = [], 0
+    for index, turn in enumerate(turns):
+        rows = len(turn.prompt_ids) + len(turn.tokens) - 1
+        if turn.routed_experts is None or len(turn.routed_experts) != rows:
+            found = "no" if turn.routed_experts is None else f"{len(turn.routed_experts)} rows of"
+            raise ValueError(f"turn {index}: its {rows} input tokens have {found} routed_experts")
+        parts.append(turn.routed_experts[first:])
+        first = rows
+    return np.concatenate(parts)
 
 
 def episode_to_datum(
@@ -190,6 +209,8 @@ def episode_to_datum(
     if all(turn.logprobs is not None for turn in turns):
         given["logprobs"] = [value for turn in turns for value in turn.logprobs or ()]
     inputs = {name: spread(name, values) for name, values in (given | fields).items()}
+    if "routed_experts" not in inputs and any(turn.routed_experts is not None for turn in turns):
+        inputs["routed_experts"] = _stitched(turns)
     return Datum(
         ModelInput.from_ints(tokens[:-1]), {"target_tokens": np.where(actions, tokens[1:], IGNORED)} | inputs, spans
     )

@@ -49,10 +49,17 @@ class SamplingClient:
             ignore_eos=params.ignore_eos,
             include_prompt_logprobs=include_prompt_logprobs,
             record_kept_sets=params.record_kept_sets,
+            return_routed_experts=params.return_routed_experts,
         )
 
+        def streamed(request: sampling_pb2.SampleRequest) -> sampling_pb2.SampleResponse:
+            whole = sampling_pb2.SampleResponse()
+            for message in self._stub.StreamSample(sampling_pb2.StreamSampleRequest(request=request)):
+                whole.MergeFrom(message.part)
+            return whole
+
         def job() -> SampleResponse:
-            reply = self._connection.call(self._stub.Sample, request)
+            reply = self._connection.call(streamed if params.return_routed_experts else self._stub.Sample, request)
             prompt_logprobs = [None, *reply.prompt_logprobs] if include_prompt_logprobs else None
             return SampleResponse([Rollout.from_proto(r) for r in reply.rollouts], prompt_logprobs, reply.cached_tokens)
 

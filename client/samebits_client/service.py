@@ -62,7 +62,7 @@ class ServiceClient(Connection):
         if loss_reduction not in _REDUCTIONS:
             raise ValueError(f"unknown loss_reduction '{loss_reduction}'; the valid ones are {', '.join(_REDUCTIONS)}")
         if target_modules is None:
-            flags = {"self_attn": train_attn, "mlp": train_mlp, "lm_head": train_unembed}
+            flags = {"attn": train_attn, "mlp": train_mlp, "lm_head": train_unembed}
             target_modules = [name for name, wanted in flags.items() if wanted]
         if not target_modules:
             raise ValueError("a session needs at least one target module")

@@ -14,6 +14,7 @@ class Outcome(IntEnum):
     CANNOT_REPLAY = parity_pb2.OUTCOME_CANNOT_REPLAY
     ROUNDED_LOGPROBS = parity_pb2.OUTCOME_ROUNDED_LOGPROBS
     DRAW_MISMATCH = parity_pb2.OUTCOME_DRAW_MISMATCH
+    ROUTING_MISMATCH = parity_pb2.OUTCOME_ROUTING_MISMATCH
     NUMERICAL_MISMATCH = parity_pb2.OUTCOME_NUMERICAL_MISMATCH
     VERSION_MISMATCH = parity_pb2.OUTCOME_VERSION_MISMATCH
     PROGRAM_MISMATCH = parity_pb2.OUTCOME_PROGRAM_MISMATCH
@@ -38,7 +39,24 @@ class Difference:
     drawn_token: int | None
 
 
-_SUMMED = ("rollouts", "tokens_compared", "tokens_differing", "greedy_tokens", "draws_checked", "draws_differing")
+@dataclass(frozen=True)
+class RouteDifference:
+    rollout: int
+    position: int
+    layer: int
+    recorded: list[int]
+    replayed: list[int]
+
+    def __str__(self) -> str:
+        return (
+            f"position {self.position}, layer {self.layer}: recorded experts {self.recorded}, replayed {self.replayed}"
+        )
+
+
+_SUMMED = (
+    *("rollouts", "tokens_compared", "tokens_differing", "greedy_tokens", "draws_checked", "draws_differing"),
+    *("routes_compared", "routes_differing"),
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,9 @@ class Verdict:
     max_nats: float = 0.0
     k3: float = 0.0
     first_difference: Difference | None = None
+    routes_compared: int = 0
+    routes_differing: int = 0
+    first_route: RouteDifference | None = None
 
     @property
     def passed(self) -> bool:
@@ -64,6 +85,7 @@ class Verdict:
 
     def __add__(self, later: "Verdict") -> "Verdict":
         first, decisive = later.first_difference, later if later.outcome > self.outcome or not self.rollouts else self
+        route = later.first_route and replace(later.first_route, rollout=later.first_route.rollout + self.rollouts)
         compared = max(self.tokens_compared + later.tokens_compared, 1)
         return Verdict(
             decisive.outcome,
@@ -73,6 +95,7 @@ class Verdict:
             max_nats=max(self.max_nats, later.max_nats),
             k3=(self.k3 * self.tokens_compared + later.k3 * later.tokens_compared) / compared,
             first_difference=self.first_difference or (first and replace(first, rollout=first.rollout + self.rollouts)),
+            first_route=self.first_route or route,
         )
 
     def to_proto(self) -> parity_pb2.Verdict:
@@ -83,7 +106,12 @@ class Verdict:
         d = m.first_difference
         drawn = d.drawn_token if d.HasField("drawn_token") else None
         first = Difference(d.rollout, d.index, d.token, d.recorded, d.replayed, drawn)
+        r = m.first_route
+        route = RouteDifference(r.rollout, r.position, r.layer, list(r.recorded), list(r.replayed))
         verdict = Verdict(**{f.name: getattr(m, f.name) for f in fields(Verdict)})
         return replace(
-            verdict, outcome=Outcome(m.outcome), first_difference=first if m.HasField("first_difference") else None
+            verdict,
+            outcome=Outcome(m.outcome),
+            first_difference=first if m.HasField("first_difference") else None,
+            first_route=route if m.HasField("first_route") else None,
         )

@@ -47,7 +47,10 @@ class Bench:
         return await asyncio.get_running_loop().run_in_executor(self._thread, job, *arguments)
 
     async def replay(self, rollouts: list[Rollout], adapter: str) -> list[Replayed]:
-        keys = [repr((rollout, adapter)) for rollout in rollouts]
+        keys = [
+            repr((rollout, adapter, rollout.routed_experts is None or hash(rollout.routed_experts.tobytes())))
+            for rollout in rollouts
+        ]
         new = {key: rollout for key, rollout in zip(keys, rollouts, strict=True) if key not in self._replayed}
         self._replayed |= zip(
             new, await self.compute(self.replayer.replay, list(new.values()), adapter, "", self.head_only), strict=True
@@ -63,12 +66,15 @@ class Bench:
             "prompt_ids": request.prompt[:1],
             "tokens": request.prompt[1:],
             "logprobs": answer.prompt_logprobs,
+            "routed_experts": None,
         }
         return [replace(drawn, **prompt, sampling=SamplingParams(), kept_sets=None), drawn]
 
     async def run(self, trial: Trial, only: int | None = None) -> list[Case]:
         """The cases of all the trial's requests, or of one."""
-        sent = replace(trial, requests=[replace(r, hidden_states=self.head_only) for r in trial.requests])
+        routed = bool(self.target.fingerprint and self.replayer.program.model.routing) and not self.head_only
+        asked = [replace(r, params=replace(r.params, return_routed_experts=routed)) for r in trial.requests]
+        sent = replace(trial, requests=[replace(r, hidden_states=self.head_only) for r in asked])
         answers, cases = await self.target.run(sent), []
         wanted = [i for i in range(len(answers)) if only in (None, i)]
         for adapter in dict.fromkeys(trial.requests[i].adapter for i in wanted):

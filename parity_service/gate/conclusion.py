@@ -45,6 +45,7 @@ def conclude(report: pb.GateReport, total: Verdict, request: pb.GateRequest, hea
         return conclusion
     evidence = total.tokens_compared - total.greedy_tokens
     equal = f"All {evidence} logprobs have replay's bits, and all {total.draws_checked} draws its token"
+    equal += f", and all {total.routes_compared} routes its experts" if total.routes_compared else ""
     if head_only:
         return pb.GATE_RESULT_HEAD_PARITY, f"{equal}, in the head alone."
     return pb.GATE_RESULT_PARITY, f"{equal}{f'; {len(skipped)} of the probes could not run' if skipped else ''}."

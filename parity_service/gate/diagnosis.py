@@ -120,6 +120,8 @@ async def _explain(
     verdict = case.replayed.verdict
     if verdict.outcome is Outcome.DRAW_MISMATCH:
         return pb.CAUSE_BIASED_DRAW, "the logprobs are equal, but the token is not the one that the seed draws"
+    if verdict.outcome is Outcome.ROUTING_MISMATCH:
+        return pb.CAUSE_WRONG_ROUTES, f"the logprobs are equal, but it reports other experts at {verdict.first_route}"
     for cause, words, rollout, adapter in _suspects(case, others):
         # Near is enough to name a cause: the mismatch itself was found by bits.
         if (await bench.replay([rollout], adapter))[0].verdict.max_nats < min(1e-3, verdict.max_nats / 100):

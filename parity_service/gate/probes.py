@@ -91,6 +91,9 @@ def _scheduling(make: _Maker, target: Target) -> list[Probe]:
     page, chunk = info.get("page_size") or 1, max(info.get("chunked_prefill_size") or 0, 0)
     first = make.request(2 * max(page, 20) + 1)
     warm = [Trial([again], [first]) for again in (first, make.request([*first.prompt[: page + 15], *make.tokens(9)]))]
+    # A recurrent state is cached only where a request ends, or at a multiple of 64.
+    ended = make.request(max(page, 64) + 1, 1)
+    warm.append(Trial([make.request([*ended.prompt, *make.tokens(9)])], [ended]))
     edges = sorted({1, 63, 64, 65, 505} | ({page - 1, page, page + 1, 2 * page + 1} if page > 1 else set()))
     cuts = [make.request(length, 3) for length in (chunk - 1, chunk, chunk + 1, 2 * chunk + 1)] if chunk else []
     unchunked = "" if chunk else "chunked prefill is off"
@@ -115,7 +118,7 @@ def _scheduling(make: _Maker, target: Target) -> list[Probe]:
         ),
         Probe(
             "warm-cache",
-            "a prompt again, and one that shares its start",
+            "a prompt again, one that shares its start, and one that goes on from its end",
             warm,
             _CACHE_HIT,
             "the prefix cache is off" if info.get("disable_radix_cache") else "",

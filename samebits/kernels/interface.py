@@ -29,7 +29,7 @@ def sent(x: Tensor, device: torch.device) -> Tensor:
 class Factors:
     """One LoRA term of a product: `scale * x @ a.T @ b.T`."""
 
-    a: Tensor  # [rank, inputs]
+    a: Tensor  # [rank, inputs], or one such for each expert
     b: Tensor  # [outputs, rank]
     scale: float
 
@@ -62,10 +62,62 @@ class Heads:
     query_heads: int
     kv_heads: int
     size: int
-    rope: Tensor  # float32 [positions, size]: the cosines, then the sines
+    rope: Tensor  # float32 [positions, rotated size]: the cosines, then the sines
     query_norm: Tensor | None
     key_norm: Tensor | None
     eps: float
+    gain_offset: float = 0.0  # added to the norms' weights
+
+
+@dataclass(frozen=True)
+class Delta:
+    """Gated DeltaNet's heads and small weights."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution: Tensor  # [channels, 1, taps]
+    a_log: Tensor
+    dt_bias: Tensor
+
+    @property
+    def widths(self) -> list[int]:
+        """Of a row's queries, keys, values, output gates, b and a."""
+        keys, values = self.key_heads * self.key_size, self.value_heads * self.value_size
+        return [keys, keys, values, values, self.value_heads, self.value_heads]
+
+    @property
+    def channels(self) -> int:
+        return sum(self.widths[:3])
+
+
+@dataclass(frozen=True)
+class States:
+    """A sampler's store of one Gated DeltaNet layer's states. The kernels choose the layout within a slot."""
+
+    window: Tensor  # [slots, ...]: the convolution's last inputs
+    matrix: Tensor  # float32 [slots, ...]
+    slots: Tensor  # int64 [sequences]
+    copy_slots: Tensor  # int64 [sequences]: where the prefix cache wants a copy
+    copy_after: Tensor  # int64 [sequences]: after how many of the sequence's rows; 0 for no copy
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a router's scores become experts and weights."""
+
+    experts: int
+    count: int  # for each row
+    normalised: bool  # whether the softmax is over the chosen ones, or over all
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Pairs of a row and one of its experts, sorted by expert."""
+
+    order: Tensor  # [pairs]
+    starts: Tensor  # [experts + 1]
 
 
 @dataclass(frozen=True)
@@ -99,7 +151,14 @@ class Router(Protocol):
         """Put an adapter, by product name, in a slot. The caller keeps the tensors alive."""
 
     def product(
-        self, name: str, x: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+        self,
+        name: str,
+        x: Tensor,
+        slots: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        assignment: Assignment | None = None,
     ) -> Tensor:
         """`Kernels.product`, and then `Kernels.add_lora` for each row from the slot that `slots` (int32) gives it."""
 
@@ -109,14 +168,11 @@ def score_scale(head_size: int) -> float:
     return (rules.LOG2_E[0] + rules.LOG2_E[1]) / math.sqrt(head_size)
 
 
-class Kernels(ABC):
-    """The kernels of one device."""
+class Products(ABC):
+    """Matrix products. Those from `Kernels.by_expert` take a matrix for each expert, and give a row for each pair.
 
-    device: torch.device
-    accumulator: str
-
-    def warm_up(self) -> None:  # noqa: B027
-        """Compile what does not depend on the model, so that no first request waits for it."""
+    Their x has a row for each pair too, or else one for each row of the batch.
+    """
 
     @abstractmethod
     def product(
@@ -136,11 +192,31 @@ class Kernels(ABC):
         return low
 
     @abstractmethod
+    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        """An ordinary `a @ b` of any strides, added to `into` in place if given. For backward passes."""
+
+    def outer(self, a: Tensor, b: Tensor) -> Tensor:
+        """`a.T @ b` in float32. For backward passes."""
+        return self.matmul(a.T, b, torch.float32)
+
+
+class Kernels(Products):
+    """The kernels of one device."""
+
+    device: torch.device
+    accumulator: str
+
+    def warm_up(self) -> None:
+        """Compile what does not depend on the model, so that no first request waits for it."""
+
+    @abstractmethod
     def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
         """Empty slots for adapters of the named products."""
 
     @abstractmethod
-    def add_norm(self, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def add_norm(
+        self, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, gain_offset: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
         """`x + branch`, and its RMSNorm."""
 
     @abstractmethod
@@ -162,6 +238,34 @@ class Kernels(ABC):
         """Causal attention, and each row and head's base-2 log-sum-exp (float32, for the backward pass only)."""
 
     @abstractmethod
+    def gate(self, x: Tensor, z: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        """`x * sigmoid(z)`, or with a weight `RMSNorm(x) * silu(z)`. Both are [rows, heads, size]; z may be a view."""
+
+    @abstractmethod
+    def delta(
+        self, x: Tensor, d: Delta, sequences: Sequences, states: States | None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """Gated DeltaNet up to its norm, as [rows, heads, size]; and what `delta_backward` wants kept."""
+
+    @abstractmethod
+    def choose(self, scores: Tensor, choice: Choice, recorded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's best experts, those that it uses, and their float32 weights. Ids are int32, in rising order.
+
+        It uses the recorded ones, unless they are -1. One more score, a shared expert's gate, gives one more weight.
+        """
+
+    @abstractmethod
+    def assign(self, ids: Tensor, experts: int) -> Assignment:
+        """From each row's experts."""
+
+    @abstractmethod
+    def by_expert(self, assignment: Assignment) -> Products: ...
+
+    @abstractmethod
+    def fold(self, payloads: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+        """The weighted sum of bf16 or float16 payloads [rows, experts of a row, size], and of a shared expert's."""
+
+    @abstractmethod
     def distribution(self, logits: Tensor, sampling: RowSampling, known: Sequence[Tensor] = ()) -> Distribution:
         """Temper and filter float32 logits. `known` has the top and the cut, if those were found elsewhere."""
 
@@ -174,11 +278,9 @@ class Kernels(ABC):
         """The token that each row's seed draws for the given position (all int64)."""
 
     @abstractmethod
-    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
-        """An ordinary `a @ b` of any strides, added to `into` in place if given. For backward passes."""
-
-    @abstractmethod
-    def norm_backward(self, grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def norm_backward(
+        self, grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float, gain_offset: float
+    ) -> Tensor:
         """The gradient of `add_norm`'s sum `x`, from those of the norm and of the sum itself."""
 
     @abstractmethod
@@ -191,7 +293,7 @@ class Kernels(ABC):
         """The gradients of `base`, and in float32 of `b` and of the next product's `a`. `grad` lacks `grad_low @ a`."""
         gate_up = self.matmul(low, b.T, base.dtype, base.clone())
         grad_base, again = self.swiglu_backward(self.matmul(grad_low, a, grad.dtype, grad), gate_up)
-        return grad_base, self.matmul(grad_base.T, low, torch.float32), self.matmul(grad_low.T, again, torch.float32)
+        return grad_base, self.outer(grad_base, low), self.outer(grad_low, again)
 
     @abstractmethod
     def rotate_backward(self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, positions: Tensor) -> Tensor:
@@ -202,6 +304,20 @@ class Kernels(ABC):
         self, grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sum: Tensor, sequences: Sequences
     ) -> Sequence[Tensor]:
         """The gradients of `inputs`: the queries, keys and values of packed sequences."""
+
+    @abstractmethod
+    def gate_backward(
+        self, grad: Tensor, x: Tensor, z: Tensor, weight: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of x and z."""
+
+    @abstractmethod
+    def delta_backward(self, grad: Tensor, x: Tensor, kept: Sequence[Tensor], d: Delta, sequences: Sequences) -> Tensor:
+        """The gradient of x, but for its output gates."""
+
+    @abstractmethod
+    def fold_backward(self, grad: Tensor, payloads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of the payloads and of their weights, which may be some columns of a matrix."""
 
     @abstractmethod
     def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:

@@ -24,8 +24,13 @@ LN_2 = (float.fromhex("0x1.62e430p-1"), float.fromhex("-0x1.05c610p-29"))
 LOG_COEFFICIENTS = (2 / 9, 2 / 7, 2 / 5, 2 / 3)  # of 2 atanh(s), highest power first
 SQRT_HALF_BITS = 0x3F3504F3
 
+# Gated DeltaNet sums over a key in this many interleaved lanes, and adds this under the root of a key's norm.
+DELTA_LANES = 16
+DELTA_EPS = 1e-6
+
 MASS_BITS = 40
 TOP_P_BITS = 30
+MAX_EXPERTS = 1024
 MAX_VOCABULARY = 1 << 22  # so that a sum of masses fits an int64
 
 # SplitMix64 (Steele, Lea and Flood, 2014).

@@ -2,5 +2,9 @@
 
 from samebits.models.base import LanguageModel
 from samebits.models.dense import Dense
+from samebits.models.qwen3_5 import Qwen35
+from samebits.models.qwen3_moe import Qwen3Moe
 
-FAMILIES: dict[str, type[LanguageModel]] = {kind: family for family in (Dense,) for kind in family.architectures}
+FAMILIES: dict[str, type[LanguageModel]] = {
+    kind: family for family in (Dense, Qwen3Moe, Qwen35) for kind in family.architectures
+}

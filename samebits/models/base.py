@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from samebits.batch import Batch
+from samebits.delta import GatedDeltaNet
+from samebits.experts import ExpertLinear, Mixture
 from samebits.head import Head
 from samebits.kernels.interface import Factors
 from samebits.layers import AddNorm, Branch, Linear, Site, Table
+from samebits.routes import RouteShape
 
 State = tuple[Any, ...]  # what one layer hands to the next
 
@@ -22,7 +25,8 @@ class LanguageModel(nn.Module):
 
     architectures: ClassVar[Mapping[str, str]]  # model type -> transformers' class
     logits_dtype: ClassVar[torch.dtype] = torch.float32  # its contract with the head
-    identity: Mapping[str, object]  # the settings that move bits
+    gain_offset: ClassVar[float] = 0.0  # added to its norms' weights
+    identity: dict[str, object]  # the settings that move bits
     context_length: int
 
     def __init__(self, config: Any, device: torch.device) -> None:
@@ -34,10 +38,16 @@ class LanguageModel(nn.Module):
         if not (tied := config.tie_word_embeddings):
             self.untie()
         self.layers = nn.ModuleList(self._make_layers(config, device))
-        self.norm = AddNorm("model.norm", self.hidden_size, config.rms_norm_eps)
+        self.norm = AddNorm("model.norm", self.hidden_size, config.rms_norm_eps, self.gain_offset)
         self.lm_head = Linear(
             self.hidden_size, {"lm_head": self.vocabulary}, stored_as=self._embedding if tied else None
         )
+        mixtures = [module for module in self.modules() if isinstance(module, Mixture)]
+        self.routing = None
+        if mixtures:
+            choice = mixtures[0].choice
+            self.routing = RouteShape(len(self.layers), choice.count, choice.experts, [each.index for each in mixtures])
+        self.recurrent = any(isinstance(module, GatedDeltaNet) for module in self.modules())
 
     def _make_layers(self, config: Any, device: torch.device) -> Iterable[nn.Module]:
         """All that a family must write. It also sets `identity` and `context_length`."""
@@ -45,12 +55,16 @@ class LanguageModel(nn.Module):
 
     def untie(self) -> None:
         """Give the embedding a weight of its own, even if the LM head is read from the same tensor."""
-        self.embed_tokens = Table(self._embedding, self.vocabulary, self.hidden_size)
+        self.embed_tokens = Table(f"{self._embedding}.weight", self.vocabulary, self.hidden_size)
 
     @property
     def sites(self) -> dict[str, Site]:
         """Those that this rank runs."""
-        return {site.name: site for module in self.modules() if isinstance(module, Linear) for site in module.sites}
+        return {site.name: site for product in self.products for site in product.sites}
+
+    @property
+    def products(self) -> list[Linear | ExpertLinear]:
+        return [module for module in self.modules() if isinstance(module, Linear | ExpertLinear)]
 
     @property
     def branches(self) -> list[Branch]:

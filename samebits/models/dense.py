@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3."""
+"""Llama, Qwen2 and Qwen3. Other families replace a layer's mixer or its MLP."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -13,43 +13,21 @@ from samebits.errors import UnsupportedError
 from samebits.layers import AddNorm, Attention, AttentionShape, GatedMlp
 from samebits.models.base import LanguageModel
 
-_MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 256
 _SPARE_POSITIONS = 8  # a scheduler that overlaps steps runs a little past a request's end
 
 
-def _attention_shape(config: Any) -> AttentionShape:
-    if config.hidden_act not in ("silu", "swish"):
-        raise UnsupportedError(f"hidden_act '{config.hidden_act}' is not supported; only silu is")
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        raise UnsupportedError("use_sliding_window (layer_types other than full_attention) is not supported")
-    for option in ("rope_interleaved", "dual_chunk_attention_config"):
-        if getattr(config, option, None):
-            raise UnsupportedError(f"{option} is not supported")
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if size % 2 or size > _MAX_HEAD_SIZE:
-        raise UnsupportedError(f"head_dim {size} is not supported; it must be even and at most {_MAX_HEAD_SIZE}")
-    if heads % kv_heads:
-        raise UnsupportedError(f"num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}")
-    if config.model_type == "qwen2":
-        return AttentionShape(heads, kv_heads, size, qkv_bias=True, out_bias=False, qk_norm=False)
-    bias = bool(config.attention_bias)
-    return AttentionShape(heads, kv_heads, size, bias, bias, qk_norm=config.model_type == "qwen3")
-
-
 class Block(nn.Module):
-    def __init__(self, config: Any, index: int, shape: AttentionShape, angles: Tensor) -> None:
+    def __init__(self, name: str, mixer: nn.Module, mlp: nn.Module, *norm: Any) -> None:
         super().__init__()
-        name, hidden, eps = f"model.layers.{index}", config.hidden_size, config.rms_norm_eps
-        mlp_bias = config.model_type == "llama" and config.mlp_bias
-        self.input_layernorm = AddNorm(f"{name}.input_layernorm", hidden, eps)
-        self.self_attn = Attention(f"{name}.self_attn", index, hidden, shape, eps, angles)
-        self.post_attention_layernorm = AddNorm(f"{name}.post_attention_layernorm", hidden, eps)
-        self.mlp = GatedMlp(f"{name}.mlp", hidden, config.intermediate_size, mlp_bias)
+        self.input_layernorm = AddNorm(f"{name}.input_layernorm", *norm)
+        self.mixer = mixer
+        self.post_attention_layernorm = AddNorm(f"{name}.post_attention_layernorm", *norm)
+        self.mlp = mlp
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         residual, x = self.input_layernorm(residual, branch, batch)
-        residual, x = self.post_attention_layernorm(residual, self.self_attn(x, batch), batch)
+        residual, x = self.post_attention_layernorm(residual, self.mixer(x, batch), batch)
         return residual, self.mlp(x, batch)
 
 
@@ -59,14 +37,51 @@ class Dense(LanguageModel):
         "qwen2": "Qwen2ForCausalLM",
         "qwen3": "Qwen3ForCausalLM",
     }
+    _layer_types = frozenset({"full_attention"})
+    _partial_rope = False
+
+    def _attention_shape(self, config: Any) -> AttentionShape:
+        if config.hidden_act not in ("silu", "swish"):
+            raise UnsupportedError(f"hidden_act '{config.hidden_act}' is not supported; only silu is")
+        sliding = ["sliding_attention"] if getattr(config, "use_sliding_window", False) else []
+        if unknown := set(getattr(config, "layer_types", None) or sliding) - self._layer_types:
+            raise UnsupportedError(f"the layer type {min(unknown)} (as with use_sliding_window) is not supported")
+        for option in ("rope_interleaved", "dual_chunk_attention_config"):
+            if getattr(config, option, None):
+                raise UnsupportedError(f"{option} is not supported")
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        if size % 2 or size > MAX_HEAD_SIZE:
+            raise UnsupportedError(f"head_dim {size} is not supported; it must be even and at most {MAX_HEAD_SIZE}")
+        if heads % kv_heads:
+            raise UnsupportedError(f"num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}")
+        if config.model_type == "qwen2":
+            return AttentionShape(heads, kv_heads, size, qkv_bias=True, out_bias=False, qk_norm=False)
+        bias = bool(config.attention_bias)
+        return AttentionShape(
+            heads, kv_heads, size, bias, bias, config.model_type != "llama", gain_offset=self.gain_offset
+        )
+
+    def _mixer(self, config: Any, layer: str, index: int, shape: AttentionShape, angles: Tensor) -> nn.Module:
+        return Attention(f"{layer}.self_attn", index, config.hidden_size, shape, config.rms_norm_eps, angles)
+
+    def _mlp(self, config: Any, name: str, index: int) -> nn.Module:
+        return GatedMlp(
+            name, config.hidden_size, config.intermediate_size, config.model_type == "llama" and config.mlp_bias
+        )
 
     def _make_layers(self, config: Any, device: torch.device) -> list[Block]:
-        shape = _attention_shape(config)
-        options = rope.checked_options(config.rope_parameters, config.max_position_embeddings)
-        self.identity = {"attention": asdict(shape), "rope": options, "eps": float(config.rms_norm_eps)}
+        shape = self._attention_shape(config)
+        options = rope.checked_options(config.rope_parameters, config.max_position_embeddings, self._partial_rope)
+        attention = {name: value for name, value in asdict(shape).items() if name not in ("gated", "gain_offset")}
+        self.identity = {"attention": attention, "rope": options, "eps": float(config.rms_norm_eps)}
         self.context_length = config.max_position_embeddings
         if options["rope_type"] == "yarn":
             stretched = int(options["factor"] * options["original_max_position_embeddings"])
             self.context_length = max(self.context_length, stretched)
         angles = rope.table(options, shape.size, self.context_length + _SPARE_POSITIONS).to(device)
-        return [Block(config, i, shape, angles) for i in range(config.num_hidden_layers)]
+        norm = config.hidden_size, config.rms_norm_eps, self.gain_offset
+        return [
+            Block(name, self._mixer(config, name, i, shape, angles), self._mlp(config, f"{name}.mlp", i), *norm)
+            for i, name in enumerate(map("model.layers.{}".format, range(config.num_hidden_layers)))
+        ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samebits.batch import Batch
 from samebits.errors import InvalidInputError
+from samebits.experts import Mixture
 from samebits.layers import Branch
 from samebits.models.base import LanguageModel
 from samebits.parallel.group import Group, sizes
@@ -37,9 +38,7 @@ def _shard_branch(branch: Branch, group: Group) -> None:
     branch.first.narrow(shares[group.rank].first)
     widths = [len(share.second) for share in shares]
     second.register_forward_pre_hook(lambda _, inputs: (group.gather(inputs[0], widths, 1), *inputs[1:]))
-    join = partial(group.gather, counts=sizes(len(second.weight), group.size), dim=1)
-    second.narrow([group.own(len(second.weight))])
-    branch.forward = partial(_gathered, branch.forward, second.label, join)
+    second.narrow([group.own(second.outputs)])
 
 
 def shard(model: LanguageModel, group: Group, flag: str) -> None:
@@ -47,8 +46,15 @@ def shard(model: LanguageModel, group: Group, flag: str) -> None:
     if group.alone:
         return
     check_shares(model, group.size, flag)
+    join = partial(group.gather, counts=sizes(model.hidden_size, group.size), dim=1)
+    mixtures = [module for module in model.modules() if isinstance(module, Mixture)]
+    folded = {part for mixture in mixtures for part in mixture.children()}  # each rank folds its own columns
     for branch in model.branches:
         _shard_branch(branch, group)
+        if branch not in folded:
+            branch.forward = partial(_gathered, branch.forward, branch.second.label, join)
+    for mixture in mixtures:
+        mixture.forward = partial(_gathered, mixture.forward, f"{mixture.name}.fold", join)  # type: ignore[method-assign]
     ids, widths, look_up = group.own(model.vocabulary), sizes(model.vocabulary, group.size), model.look_up
     for table in filter(None, (model.embed_tokens, model.lm_head)):
         table.narrow([ids])

@@ -12,6 +12,7 @@ import numpy as np
 from samebits.errors import InvalidInputError, KeyRefusedError, PreconditionError, UnavailableError
 from samebits.serving.sampler_protocol import ADAPTER_ROUTE, KEPT_SETS, STAMP, UNKNOWN_ADAPTER
 from samebits_client import Fingerprint, Rollout, SamplingParams
+from samebits_client.experts import experts_from_json
 
 _PIECE_BYTES = 1 << 20
 
@@ -69,6 +70,11 @@ def scoring_states(returned: Sequence[Any], count: int) -> Any:
     return np.array([*(returned[blocks - 1][-1:] if blocks else ()), *returned[blocks:]][:count], np.float32)
 
 
+def returned_experts(meta: Mapping[str, Any], stamp: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    """SGLang's `routed_experts` with their shape, as in a rollouts file."""
+    return {"shape": [tokens - 1, *stamp["routing"]], "base64": meta["routed_experts"]}
+
+
 def parse_answer(prompt: Sequence[int], answer: dict[str, Any], stamped: bool = True) -> Generated:
     """From one answer of `/generate`. All but the prompt is what the sampler says that it did."""
     meta = answer["meta_info"]
@@ -94,6 +100,13 @@ def parse_answer(prompt: Sequence[int], answer: dict[str, Any], stamped: bool = 
     stamp = json.loads(meta[STAMP][0])
     used = stamp["sampling_params"]
     sampling, fingerprint = SamplingParams(seed=used.pop("sampling_seed"), **used), Fingerprint(**stamp["fingerprint"])
+    if meta.get("routed_experts"):
+        try:
+            rollout = replace(
+                rollout, routed_experts=experts_from_json(returned_experts(meta, stamp, len(prompt) + len(tokens)))
+            )
+        except ValueError as error:
+            raise PreconditionError(f"the sampler's answer is wrong: {error}") from error
     return Generated(
         replace(rollout, sampling=sampling, fingerprint=fingerprint, adapter_digest=stamp["adapter_digest"]), meta
     )
@@ -182,6 +195,8 @@ class SamplerClient:
                 body[name] = values
         if any(r.hidden_states for r in requests):
             body["return_hidden_states"] = True
+        if any(r.params.return_routed_experts for r in requests):
+            body["return_routed_experts"] = True
         for _ in range(8):  # other uploads can evict an adapter again before the request arrives
             uploads = self._uploads
             response = await self.request("POST", "/generate", json=body)

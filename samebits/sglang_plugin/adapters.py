@@ -13,7 +13,6 @@ from samebits import adapters
 from samebits.batch import Lora, Routing
 from samebits.errors import InvalidInputError, SamebitsError, UnsupportedError
 from samebits.kernels.interface import Factors
-from samebits.layers import Linear
 from samebits.serving.adapter_store import DIGEST
 
 _MAX_BATCH = 1 << 16
@@ -32,7 +31,7 @@ class AdapterSlots:
     def __init__(self, base_model: Any, max_device_loras: int, max_lora_rank: int, lora_paths: Iterable[Any], **_: Any):
         self._program, self._capacity, self._max_rank = base_model.program, max_device_loras, max_lora_rank
         kernels = self._program.kernels
-        products = [module for module in base_model.modules() if isinstance(module, Linear)]
+        products = self._program.model.products
         widest = max(len(p.sites) for p in products) * adapters.padded_rank(max_lora_rank)
         self._router = kernels.router([p.name for p in products], max_device_loras + 1, widest)
         self._request_slots = torch.zeros(_MAX_BATCH, dtype=torch.int32, device=kernels.device)  # graphs read this

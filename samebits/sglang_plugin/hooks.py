@@ -12,13 +12,15 @@ from typing import Any
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_device
 
 from samebits.errors import UnsupportedError
 from samebits.sampling import NO_TOP_K, refuse_unmodelled
 from samebits.serving.sampler_protocol import DIGESTS, STAMP
 from samebits.sglang_plugin import NAME, TESTED_VERSION, notes
 from samebits.sglang_plugin.adapters import AdapterSlots
-from samebits.sglang_plugin.model import ExactModel, Pools
+from samebits.sglang_plugin.model import ExactModel
+from samebits.sglang_plugin.pools import Pools
 from samebits.sglang_plugin.refusals import check_request
 from samebits.sglang_plugin.sampler import ExactSampler
 
@@ -48,6 +50,12 @@ def _run_eagerly(original: Callable[..., bool], runner: Any, forward_batch: Any)
     return not notes.asking(forward_batch.sampling_info, DIGESTS) and original(runner, forward_batch)
 
 
+def _pin(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """SGLang pins the buffer for routed experts, even where there is no GPU."""
+    if get_device().device != "cpu":
+        original(*args, **kwargs)
+
+
 def _check_class(found: tuple[type, str], *args: Any, **kwargs: Any) -> None:
     """If our model module fails to import, SGLang only warns, and picks its own."""
     if not issubclass(found[0], ExactModel):
@@ -68,11 +76,13 @@ def _stamp(_: None, processor: Any, row: int, req: Any, output: Any, *args: Any,
     if req.customized_info is None or STAMP not in req.customized_info:
         model, p = _live_model(processor.model_worker.model_runner), req.sampling_params
         used = {"temperature": p.temperature, "top_k": p.top_k if p.top_k < NO_TOP_K else -1, "top_p": p.top_p}
-        stamp = {
+        stamp: dict[str, Any] = {
             "fingerprint": asdict(model.fingerprint),
             "adapter_digest": model.adapters.digests[req.lora_id] if model.adapters and req.lora_id else "",
             "sampling_params": {**used, "min_p": p.min_p, "sampling_seed": p.sampling_seed},
         }
+        if routing := model.model.routing:
+            stamp["routing"] = [routing.layers, routing.count]
         req.customized_info = {**(req.customized_info or {}), STAMP: [json.dumps(stamp)]}
     for key, value in notes.take(getattr(output, notes.ANSWERS, {}).get(row, {})).items():
         req.customized_info.setdefault(key, []).append(value)
@@ -92,6 +102,9 @@ HOOKS: dict[str, tuple[Any, Any]] = {
         HookType.AROUND,
         _run_eagerly,
     ),
+    # For Gated DeltaNet, SGLang would wrap our backend together with its own recurrent one.
+    "layers.attention.attention_registry.attn_backend_wrapper": (HookType.REPLACE, lambda runner, backend: backend),
+    "mem_cache.pool_host.common._cuda_host_register": (HookType.AROUND, _pin),
     "model_loader.utils.get_model_architecture": (HookType.AFTER, _check_class),
     "lora.lora_manager.LoRAManager": (HookType.REPLACE, AdapterSlots),
     "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": (HookType.AROUND, _admit),

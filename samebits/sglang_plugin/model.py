@@ -5,14 +5,14 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput, extend_reads_input_logprobs
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_device, get_model, get_parallel, get_server_args
+from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 from torch import Tensor, nn
 
 from samebits import head, ops
-from samebits.batch import Batch, Cache, Lora, Routing
+from samebits.batch import Batch, Lora, Routing
 from samebits.digests import Digests, row_digests
 from samebits.errors import UnsupportedError
 from samebits.kernels import select
@@ -24,29 +24,6 @@ from samebits.serving.sampler_protocol import DIGESTS
 from samebits.sglang_plugin import notes
 from samebits.sglang_plugin.adapters import AdapterSlots
 from samebits.sglang_plugin.refusals import check_flags
-
-
-class Pools(AttentionBackend):
-    """Hands SGLang's cache to the model, which does its own attention."""
-
-    def __init__(self, runner: Any) -> None:
-        self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
-        self.runner_ids = runner.runner_ids
-        if (theirs := runner.model_config.context_len) > (ours := runner.model.program.model.context_length):
-            raise UnsupportedError(f"SGLang's context length is {theirs}; pass --context-length {ours} or less")
-
-    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """The kernels read only SGLang's own static buffers."""
-
-    def get_cuda_graph_seq_len_fill_value(self) -> int:
-        return 1
-
-    def layer(self, index: int) -> tuple[Tensor, Tensor]:
-        stored = self.kv_layers.read(index)
-        keys, values = stored.key(), stored.value()
-        if not all(x.dim() == 3 and x.dtype == torch.bfloat16 and x.is_contiguous() for x in (keys, values)):
-            raise UnsupportedError("SGLang's cache must be bf16, laid out as [slots, heads, size]")
-        return keys, values
 
 
 class _TensorGroup(Group):
@@ -94,10 +71,12 @@ class ExactModel(nn.Module):
         if isinstance(by_request, Routing) and not decoding:
             slots = by_request.slots.repeat_interleave(fb.extend_seq_lens, output_size=len(input_ids))
             by_row = Routing(by_request.router, slots)
-        cache = Cache(pools.layer, fb.out_cache_loc.long())
+        cache = pools.cache(fb, self.model.recurrent)
         batch = Batch(self.program.kernels, input_ids, sequences, by_row, cache)
         batch.tap = digests = Digests() if notes.asking(fb.sampling_info, DIGESTS) else None
         hidden = self.model(batch)
+        if self.model.routing and (capturer := get_global_experts_capturer()) and capturer.device_cache:
+            capturer.capture(slice(None), self.model.routing.table(batch.chosen_experts))  # all layers in one copy
 
         last = hidden if starts is None else hidden[starts[1:] - 1]
         output = LogitsProcessorOutput(next_token_logits=self._logits(last, by_request))

@@ -17,6 +17,7 @@ _LAYOUT = "the plugin shards a model only by --tp-size; for more throughput, sta
 _FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
     "speculative_algorithm": ((), "speculative decoding does not draw tokens by the exact head's rule"),
     "kv_cache_dtype": (("auto", "bf16", "bfloat16"), "a cache in another precision changes attention's bits"),
+    "mamba_ssm_dtype": (("float32",), "a recurrent state in another precision changes its bits"),
     "dtype": (("auto", "bfloat16"), "the exact program is in bfloat16"),
     **dict.fromkeys(("quantization", "modelopt_quant", "quantize_and_serve", "rl_quant_profile"), ((), _OTHER_WEIGHTS)),
     "load_format": (("auto", "safetensors"), _OTHER_WEIGHTS),
@@ -30,6 +31,7 @@ _FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
             *("enable_torch_compile", "enable_deterministic_inference", "rl_on_policy_target", "dllm_algorithm"),
             *("is_embedding", "enable_mis", "training_free_loop", "forward_hooks", "enable_two_batch_overlap"),
             *("enable_nvidia_megakernel", "enable_hisparse", "enable_page_major_kv_layout", "enable_unified_memory"),
+            *("enable_linear_replayssm", "enable_int8_mamba_checkpoint", "enable_multimodal"),
         ),
         ((), _OTHER_ARITHMETIC),
     ),
@@ -43,6 +45,7 @@ _FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
     "allow_auto_truncate": ((), "the sampler would score another prompt than the one recorded"),
 }
 _REQUEST_FIELDS = (
+    *("image_data", "video_data", "audio_data"),
     *("input_embeds", "positional_embed_overrides", "custom_logit_processor", "bidir_prefix_len", "decision_layout"),
     *("multi_item_delimiter_indices", "token_indices_to_pool", "token_ids_logprob_rows", "max_thinking_tokens"),
 )

@@ -5,6 +5,7 @@ SGLang's workers import this module too, before anything of SGLang's, and so get
 
 import os
 import sys
+from typing import Any
 
 import torch
 
@@ -25,7 +26,7 @@ _PLUGIN_FLAGS = (
 
 
 def _defaults(arguments: list[str]) -> list[str]:
-    flags = ["--sleep-on-idle", "--grammar-backend", "none"]
+    flags = ["--sleep-on-idle", "--grammar-backend", "none", "--disable-multimodal"]
     if not torch.cuda.is_available() or "--device=cpu" in "=".join(arguments):
         os.environ.setdefault("SGLANG_USE_CPU_ENGINE", "1")
         flags += _CPU_FLAGS.split()
@@ -50,6 +51,30 @@ def _share_cores(ranks: int) -> None:
     share_cores(ranks)
 
 
+def _plugin_arguments(arguments: list[str]) -> Any:
+    """This refuses an unsupported model or flag before SGLang starts its workers."""
+    from sglang.srt.server_args import prepare_server_args
+
+    from samebits.checkpoint import Checkpoint
+    from samebits.serving.access import require_loopback
+    from samebits.sglang_plugin.refusals import check_flags, check_tensor_parallelism
+    from samebits.sglang_plugin.routes import add_routes
+
+    model = Checkpoint(arguments[arguments.index("--model-path") + 1]).build(torch.device("cpu"))
+    needed = ["--enable-return-routed-experts"] * bool(model.routing)
+    if model.recurrent:
+        needed += ["--mamba-ssm-dtype", "float32", *["--max-mamba-cache-size", "128"] * ("cpu" in arguments)]
+    server_args = prepare_server_args(needed + arguments)
+    check_flags(server_args)
+    if not (server_args.api_key or os.environ.get(OPEN)):
+        require_loopback(server_args.host, "--api-key")
+    check_tensor_parallelism(model, server_args.tp_size)
+    if server_args.device == "cpu" and server_args.tp_size > 1:
+        _share_cores(server_args.tp_size)
+    add_routes()
+    return server_args
+
+
 def main(arguments: list[str]) -> None:
     arguments = _defaults(arguments) + arguments
     from sglang.launch_server import run_server
@@ -61,22 +86,7 @@ def main(arguments: list[str]) -> None:
         raise SystemExit(
             "samebits: SGLang did not load the plugin; is samebits installed, and allowed by SGLANG_PLUGINS?"
         )
-    server_args = prepare_server_args(arguments)
-    if os.environ.get(SWITCH):
-        from samebits.checkpoint import Checkpoint
-        from samebits.serving.access import require_loopback
-        from samebits.sglang_plugin.refusals import check_flags, check_tensor_parallelism
-        from samebits.sglang_plugin.routes import add_routes
-
-        check_flags(server_args)
-        if not (server_args.api_key or os.environ.get(OPEN)):
-            require_loopback(server_args.host, "--api-key")
-        # This refuses an unsupported model before SGLang starts its workers.
-        check_tensor_parallelism(Checkpoint(server_args.model_path).build(torch.device("cpu")), server_args.tp_size)
-        if server_args.device == "cpu" and server_args.tp_size > 1:
-            _share_cores(server_args.tp_size)
-        add_routes()
-    run_server(server_args)
+    run_server(_plugin_arguments(arguments) if os.environ.get(SWITCH) else prepare_server_args(arguments))
 
 
 if __name__ == "__main__":

@@ -119,6 +119,8 @@ class _CauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """The logits are equal, but the filters or the normalisation are not."""
     CAUSE_BIASED_DRAW: _Cause.ValueType  # 9
     """The logprobs are equal, but the token is not the one that the seed draws."""
+    CAUSE_WRONG_ROUTES: _Cause.ValueType  # 10
+    """The logprobs are equal, but the experts that it reports are not those that it used."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
     """Why a build fails."""
@@ -143,6 +145,8 @@ CAUSE_HEAD: Cause.ValueType  # 8
 """The logits are equal, but the filters or the normalisation are not."""
 CAUSE_BIASED_DRAW: Cause.ValueType  # 9
 """The logprobs are equal, but the token is not the one that the seed draws."""
+CAUSE_WRONG_ROUTES: Cause.ValueType  # 10
+"""The logprobs are equal, but the experts that it reports are not those that it used."""
 global___Cause = Cause
 
 @typing.final

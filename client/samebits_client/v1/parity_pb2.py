@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from samebits_client.v1 import types_pb2 as samebits_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18samebits/v1/parity.proto\x12\x0bsamebits.v1\x1a\x17samebits/v1/types.proto\"\x8f\x01\n\rReplayRequest\x12&\n\x08rollouts\x18\x01 \x03(\x0b\x32\x14.samebits.v1.Rollout\x12\x1b\n\x0e\x61\x64\x61pter_digest\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0b\x61\x63\x63umulator\x18\x03 \x01(\t\x12\x11\n\thead_only\x18\x04 \x01(\x08\x42\x11\n\x0f_adapter_digest\"`\n\x0eReplayResponse\x12%\n\x07verdict\x18\x01 \x01(\x0b\x32\x14.samebits.v1.Verdict\x12\'\n\x08rollouts\x18\x02 \x03(\x0b\x32\x15.samebits.v1.Replayed\"\x9d\x01\n\x08Replayed\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12%\n\x07verdict\x18\x02 \x01(\x0b\x32\x14.samebits.v1.Verdict\x12-\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x18.samebits.v1.Fingerprint\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x04 \x01(\t\x12\x11\n\thead_only\x18\x05 \x01(\x08\"\x89\x01\n\nDifference\x12\x0f\n\x07rollout\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\r\x12\r\n\x05token\x18\x03 \x01(\x05\x12\x10\n\x08recorded\x18\x04 \x01(\x02\x12\x10\n\x08replayed\x18\x05 \x01(\x02\x12\x18\n\x0b\x64rawn_token\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_drawn_token\"\xaf\x02\n\x07Verdict\x12%\n\x07outcome\x18\x01 \x01(\x0e\x32\x14.samebits.v1.Outcome\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08rollouts\x18\x03 \x01(\x04\x12\x17\n\x0ftokens_compared\x18\x04 \x01(\x04\x12\x18\n\x10tokens_differing\x18\x05 \x01(\x04\x12\x15\n\rgreedy_tokens\x18\x06 \x01(\x04\x12\x15\n\rdraws_checked\x18\x07 \x01(\x04\x12\x17\n\x0f\x64raws_differing\x18\x08 \x01(\x04\x12\x10\n\x08max_ulps\x18\t \x01(\x04\x12\x10\n\x08max_nats\x18\n \x01(\x01\x12\n\n\x02k3\x18\x0b \x01(\x01\x12\x31\n\x10\x66irst_difference\x18\x0c \x01(\x0b\x32\x17.samebits.v1.Difference*\xff\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x17\n\x13OUTCOME_NO_EVIDENCE\x10\x01\x12\x12\n\x0eOUTCOME_PARITY\x10\x02\x12\x19\n\x15OUTCOME_CANNOT_REPLAY\x10\x03\x12\x1c\n\x18OUTCOME_ROUNDED_LOGPROBS\x10\x04\x12\x19\n\x15OUTCOME_DRAW_MISMATCH\x10\x05\x12\x1e\n\x1aOUTCOME_NUMERICAL_MISMATCH\x10\x06\x12\x1c\n\x18OUTCOME_VERSION_MISMATCH\x10\x07\x12\x1c\n\x18OUTCOME_PROGRAM_MISMATCH\x10\x08\x32R\n\rParityService\x12\x41\n\x06Replay\x12\x1a.samebits.v1.ReplayRequest\x1a\x1b.samebits.v1.ReplayResponseB\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18samebits/v1/parity.proto\x12\x0bsamebits.v1\x1a\x17samebits/v1/types.proto\"\x8f\x01\n\rReplayRequest\x12&\n\x08rollouts\x18\x01 \x03(\x0b\x32\x14.samebits.v1.Rollout\x12\x1b\n\x0e\x61\x64\x61pter_digest\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0b\x61\x63\x63umulator\x18\x03 \x01(\t\x12\x11\n\thead_only\x18\x04 \x01(\x08\x42\x11\n\x0f_adapter_digest\"`\n\x0eReplayResponse\x12%\n\x07verdict\x18\x01 \x01(\x0b\x32\x14.samebits.v1.Verdict\x12\'\n\x08rollouts\x18\x02 \x03(\x0b\x32\x15.samebits.v1.Replayed\"\x9d\x01\n\x08Replayed\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12%\n\x07verdict\x18\x02 \x01(\x0b\x32\x14.samebits.v1.Verdict\x12-\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x18.samebits.v1.Fingerprint\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x04 \x01(\t\x12\x11\n\thead_only\x18\x05 \x01(\x08\"\x89\x01\n\nDifference\x12\x0f\n\x07rollout\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\r\x12\r\n\x05token\x18\x03 \x01(\x05\x12\x10\n\x08recorded\x18\x04 \x01(\x02\x12\x10\n\x08replayed\x18\x05 \x01(\x02\x12\x18\n\x0b\x64rawn_token\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_drawn_token\"g\n\x0fRouteDifference\x12\x0f\n\x07rollout\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12\r\n\x05layer\x18\x03 \x01(\r\x12\x10\n\x08recorded\x18\x04 \x03(\r\x12\x10\n\x08replayed\x18\x05 \x03(\r\"\x95\x03\n\x07Verdict\x12%\n\x07outcome\x18\x01 \x01(\x0e\x32\x14.samebits.v1.Outcome\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08rollouts\x18\x03 \x01(\x04\x12\x17\n\x0ftokens_compared\x18\x04 \x01(\x04\x12\x18\n\x10tokens_differing\x18\x05 \x01(\x04\x12\x15\n\rgreedy_tokens\x18\x06 \x01(\x04\x12\x15\n\rdraws_checked\x18\x07 \x01(\x04\x12\x17\n\x0f\x64raws_differing\x18\x08 \x01(\x04\x12\x10\n\x08max_ulps\x18\t \x01(\x04\x12\x10\n\x08max_nats\x18\n \x01(\x01\x12\n\n\x02k3\x18\x0b \x01(\x01\x12\x31\n\x10\x66irst_difference\x18\x0c \x01(\x0b\x32\x17.samebits.v1.Difference\x12\x17\n\x0froutes_compared\x18\r \x01(\x04\x12\x18\n\x10routes_differing\x18\x0e \x01(\x04\x12\x31\n\x0b\x66irst_route\x18\x0f \x01(\x0b\x32\x1c.samebits.v1.RouteDifference*\x9d\x02\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x17\n\x13OUTCOME_NO_EVIDENCE\x10\x01\x12\x12\n\x0eOUTCOME_PARITY\x10\x02\x12\x19\n\x15OUTCOME_CANNOT_REPLAY\x10\x03\x12\x1c\n\x18OUTCOME_ROUNDED_LOGPROBS\x10\x04\x12\x19\n\x15OUTCOME_DRAW_MISMATCH\x10\x05\x12\x1c\n\x18OUTCOME_ROUTING_MISMATCH\x10\x06\x12\x1e\n\x1aOUTCOME_NUMERICAL_MISMATCH\x10\x07\x12\x1c\n\x18OUTCOME_VERSION_MISMATCH\x10\x08\x12\x1c\n\x18OUTCOME_PROGRAM_MISMATCH\x10\t2R\n\rParityService\x12\x41\n\x06Replay\x12\x1a.samebits.v1.ReplayRequest\x1a\x1b.samebits.v1.ReplayResponseB\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'samebits_client.v1.parity_p
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\026samebits/v1;samebitsv1'
-  _globals['_OUTCOME']._serialized_start=917
-  _globals['_OUTCOME']._serialized_end=1172
+  _globals['_OUTCOME']._serialized_start=1124
+  _globals['_OUTCOME']._serialized_end=1409
   _globals['_REPLAYREQUEST']._serialized_start=67
   _globals['_REPLAYREQUEST']._serialized_end=210
   _globals['_REPLAYRESPONSE']._serialized_start=212
@@ -43,8 +43,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPLAYED']._serialized_end=468
   _globals['_DIFFERENCE']._serialized_start=471
   _globals['_DIFFERENCE']._serialized_end=608
-  _globals['_VERDICT']._serialized_start=611
-  _globals['_VERDICT']._serialized_end=914
-  _globals['_PARITYSERVICE']._serialized_start=1174
-  _globals['_PARITYSERVICE']._serialized_end=1256
+  _globals['_ROUTEDIFFERENCE']._serialized_start=610
+  _globals['_ROUTEDIFFERENCE']._serialized_end=713
+  _globals['_VERDICT']._serialized_start=716
+  _globals['_VERDICT']._serialized_end=1121
+  _globals['_PARITYSERVICE']._serialized_start=1411
+  _globals['_PARITYSERVICE']._serialized_end=1493
 # @@protoc_insertion_point(module_scope)

@@ -38,11 +38,13 @@ class _OutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     """The recorded logprobs are the replayed ones, rounded. Their bits are lost, so this is not a pass."""
     OUTCOME_DRAW_MISMATCH: _Outcome.ValueType  # 5
     """The logprobs are equal, but the seed draws another token."""
-    OUTCOME_NUMERICAL_MISMATCH: _Outcome.ValueType  # 6
+    OUTCOME_ROUTING_MISMATCH: _Outcome.ValueType  # 6
+    """The logprobs are equal, but the recorded experts are not those that replay chooses."""
+    OUTCOME_NUMERICAL_MISMATCH: _Outcome.ValueType  # 7
     """A logprob's bits differ."""
-    OUTCOME_VERSION_MISMATCH: _Outcome.ValueType  # 7
+    OUTCOME_VERSION_MISMATCH: _Outcome.ValueType  # 8
     """The rollout was sampled with another adapter. Its tokens are not compared."""
-    OUTCOME_PROGRAM_MISMATCH: _Outcome.ValueType  # 8
+    OUTCOME_PROGRAM_MISMATCH: _Outcome.ValueType  # 9
     """The rollout was sampled by another program, such as one with other weights. Its tokens are not compared."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
@@ -60,11 +62,13 @@ OUTCOME_ROUNDED_LOGPROBS: Outcome.ValueType  # 4
 """The recorded logprobs are the replayed ones, rounded. Their bits are lost, so this is not a pass."""
 OUTCOME_DRAW_MISMATCH: Outcome.ValueType  # 5
 """The logprobs are equal, but the seed draws another token."""
-OUTCOME_NUMERICAL_MISMATCH: Outcome.ValueType  # 6
+OUTCOME_ROUTING_MISMATCH: Outcome.ValueType  # 6
+"""The logprobs are equal, but the recorded experts are not those that replay chooses."""
+OUTCOME_NUMERICAL_MISMATCH: Outcome.ValueType  # 7
 """A logprob's bits differ."""
-OUTCOME_VERSION_MISMATCH: Outcome.ValueType  # 7
+OUTCOME_VERSION_MISMATCH: Outcome.ValueType  # 8
 """The rollout was sampled with another adapter. Its tokens are not compared."""
-OUTCOME_PROGRAM_MISMATCH: Outcome.ValueType  # 8
+OUTCOME_PROGRAM_MISMATCH: Outcome.ValueType  # 9
 """The rollout was sampled by another program, such as one with other weights. Its tokens are not compared."""
 global___Outcome = Outcome
 
@@ -211,6 +215,44 @@ class Difference(google.protobuf.message.Message):
 global___Difference = Difference
 
 @typing.final
+class RouteDifference(google.protobuf.message.Message):
+    """A position and layer whose recorded experts differ from replay's."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROLLOUT_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    LAYER_FIELD_NUMBER: builtins.int
+    RECORDED_FIELD_NUMBER: builtins.int
+    REPLAYED_FIELD_NUMBER: builtins.int
+    rollout: builtins.int
+    """The rollout's index in the request."""
+    position: builtins.int
+    """The token's index in its sequence, counting the prompt."""
+    layer: builtins.int
+    """The layer."""
+    @property
+    def recorded(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The experts in the rollout, in rising order."""
+
+    @property
+    def replayed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those that replay chooses."""
+
+    def __init__(
+        self,
+        *,
+        rollout: builtins.int = ...,
+        position: builtins.int = ...,
+        layer: builtins.int = ...,
+        recorded: collections.abc.Iterable[builtins.int] | None = ...,
+        replayed: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layer", b"layer", "position", b"position", "recorded", b"recorded", "replayed", b"replayed", "rollout", b"rollout"]) -> None: ...
+
+global___RouteDifference = RouteDifference
+
+@typing.final
 class Verdict(google.protobuf.message.Message):
     """The comparison of recorded and replayed float32 bits."""
 
@@ -228,6 +270,9 @@ class Verdict(google.protobuf.message.Message):
     MAX_NATS_FIELD_NUMBER: builtins.int
     K3_FIELD_NUMBER: builtins.int
     FIRST_DIFFERENCE_FIELD_NUMBER: builtins.int
+    ROUTES_COMPARED_FIELD_NUMBER: builtins.int
+    ROUTES_DIFFERING_FIELD_NUMBER: builtins.int
+    FIRST_ROUTE_FIELD_NUMBER: builtins.int
     outcome: global___Outcome.ValueType
     """The conclusion."""
     reason: builtins.str
@@ -250,9 +295,17 @@ class Verdict(google.protobuf.message.Message):
     """The largest difference, in nats."""
     k3: builtins.float
     """The mean of exp(d) - 1 - d, where d is the replayed less the recorded logprob, in float64."""
+    routes_compared: builtins.int
+    """Routes compared: one for each position and layer with recorded experts."""
+    routes_differing: builtins.int
+    """Of those, the ones with another set of experts."""
     @property
     def first_difference(self) -> global___Difference:
         """The first token that differs, if any."""
+
+    @property
+    def first_route(self) -> global___RouteDifference:
+        """The first of them, if any."""
 
     def __init__(
         self,
@@ -269,8 +322,11 @@ class Verdict(google.protobuf.message.Message):
         max_nats: builtins.float = ...,
         k3: builtins.float = ...,
         first_difference: global___Difference | None = ...,
+        routes_compared: builtins.int = ...,
+        routes_differing: builtins.int = ...,
+        first_route: global___RouteDifference | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["first_difference", b"first_difference"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draws_checked", b"draws_checked", "draws_differing", b"draws_differing", "first_difference", b"first_difference", "greedy_tokens", b"greedy_tokens", "k3", b"k3", "max_nats", b"max_nats", "max_ulps", b"max_ulps", "outcome", b"outcome", "reason", b"reason", "rollouts", b"rollouts", "tokens_compared", b"tokens_compared", "tokens_differing", b"tokens_differing"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["first_difference", b"first_difference", "first_route", b"first_route"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["draws_checked", b"draws_checked", "draws_differing", b"draws_differing", "first_difference", b"first_difference", "first_route", b"first_route", "greedy_tokens", b"greedy_tokens", "k3", b"k3", "max_nats", b"max_nats", "max_ulps", b"max_ulps", "outcome", b"outcome", "reason", b"reason", "rollouts", b"rollouts", "routes_compared", b"routes_compared", "routes_differing", b"routes_differing", "tokens_compared", b"tokens_compared", "tokens_differing", b"tokens_differing"]) -> None: ...
 
 global___Verdict = Verdict

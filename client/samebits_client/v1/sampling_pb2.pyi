@@ -30,6 +30,7 @@ class SampleRequest(google.protobuf.message.Message):
     IGNORE_EOS_FIELD_NUMBER: builtins.int
     INCLUDE_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     RECORD_KEPT_SETS_FIELD_NUMBER: builtins.int
+    RETURN_ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
     adapter_digest: builtins.str
     """The adapter; empty for the base model."""
     num_samples: builtins.int
@@ -44,6 +45,8 @@ class SampleRequest(google.protobuf.message.Message):
     """Also return the sampler's logprobs of the prompt."""
     record_kept_sets: builtins.bool
     """Record each token's kept set, where it has at most 4096 tokens."""
+    return_routed_experts: builtins.bool
+    """Record the experts that a mixture-of-experts model used."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The prompt: at least one token."""
@@ -74,15 +77,58 @@ class SampleRequest(google.protobuf.message.Message):
         ignore_eos: builtins.bool = ...,
         include_prompt_logprobs: builtins.bool = ...,
         record_kept_sets: builtins.bool = ...,
+        return_routed_experts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "max_tokens", b"max_tokens", "sampling", b"sampling", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "ignore_eos", b"ignore_eos", "include_prompt_logprobs", b"include_prompt_logprobs", "max_tokens", b"max_tokens", "num_samples", b"num_samples", "prompt_ids", b"prompt_ids", "record_kept_sets", b"record_kept_sets", "sampling", b"sampling", "seed", b"seed", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "ignore_eos", b"ignore_eos", "include_prompt_logprobs", b"include_prompt_logprobs", "max_tokens", b"max_tokens", "num_samples", b"num_samples", "prompt_ids", b"prompt_ids", "record_kept_sets", b"record_kept_sets", "return_routed_experts", b"return_routed_experts", "sampling", b"sampling", "seed", b"seed", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___SampleRequest = SampleRequest
+
+@typing.final
+class StreamSampleRequest(google.protobuf.message.Message):
+    """Asks for continuations, one at a time."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    @property
+    def request(self) -> global___SampleRequest:
+        """What to sample."""
+
+    def __init__(
+        self,
+        *,
+        request: global___SampleRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["request", b"request"]) -> None: ...
+
+global___StreamSampleRequest = StreamSampleRequest
+
+@typing.final
+class StreamSampleResponse(google.protobuf.message.Message):
+    """One continuation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PART_FIELD_NUMBER: builtins.int
+    @property
+    def part(self) -> global___SampleResponse:
+        """One rollout. The first message also has the response's other fields."""
+
+    def __init__(
+        self,
+        *,
+        part: global___SampleResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["part", b"part"]) -> None: ...
+
+global___StreamSampleResponse = StreamSampleResponse
 
 @typing.final
 class SampleResponse(google.protobuf.message.Message):

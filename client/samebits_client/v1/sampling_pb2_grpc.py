@@ -40,6 +40,11 @@ class SamplingServiceStub(object):
                 request_serializer=samebits_dot_v1_dot_sampling__pb2.SampleRequest.SerializeToString,
                 response_deserializer=samebits_dot_v1_dot_sampling__pb2.SampleResponse.FromString,
                 _registered_method=True)
+        self.StreamSample = channel.unary_stream(
+                '/samebits.v1.SamplingService/StreamSample',
+                request_serializer=samebits_dot_v1_dot_sampling__pb2.StreamSampleRequest.SerializeToString,
+                response_deserializer=samebits_dot_v1_dot_sampling__pb2.StreamSampleResponse.FromString,
+                _registered_method=True)
         self.ComputeLogprobs = channel.unary_unary(
                 '/samebits.v1.SamplingService/ComputeLogprobs',
                 request_serializer=samebits_dot_v1_dot_sampling__pb2.ComputeLogprobsRequest.SerializeToString,
@@ -53,6 +58,13 @@ class SamplingServiceServicer(object):
 
     def Sample(self, request, context):
         """Samples on one of the trainer's SGLang servers, after sending it the adapter if it lacks it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StreamSample(self, request, context):
+        """The same, with a message for each rollout, so that long ones with their experts need no large message.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +84,11 @@ def add_SamplingServiceServicer_to_server(servicer, server):
                     servicer.Sample,
                     request_deserializer=samebits_dot_v1_dot_sampling__pb2.SampleRequest.FromString,
                     response_serializer=samebits_dot_v1_dot_sampling__pb2.SampleResponse.SerializeToString,
+            ),
+            'StreamSample': grpc.unary_stream_rpc_method_handler(
+                    servicer.StreamSample,
+                    request_deserializer=samebits_dot_v1_dot_sampling__pb2.StreamSampleRequest.FromString,
+                    response_serializer=samebits_dot_v1_dot_sampling__pb2.StreamSampleResponse.SerializeToString,
             ),
             'ComputeLogprobs': grpc.unary_unary_rpc_method_handler(
                     servicer.ComputeLogprobs,
@@ -107,6 +124,33 @@ class SamplingService(object):
             '/samebits.v1.SamplingService/Sample',
             samebits_dot_v1_dot_sampling__pb2.SampleRequest.SerializeToString,
             samebits_dot_v1_dot_sampling__pb2.SampleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamSample(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/samebits.v1.SamplingService/StreamSample',
+            samebits_dot_v1_dot_sampling__pb2.StreamSampleRequest.SerializeToString,
+            samebits_dot_v1_dot_sampling__pb2.StreamSampleResponse.FromString,
             options,
             channel_credentials,
             insecure,

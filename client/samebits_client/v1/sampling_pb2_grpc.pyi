@@ -27,6 +27,12 @@ class SamplingServiceStub:
     ]
     """Samples on one of the trainer's SGLang servers, after sending it the adapter if it lacks it."""
 
+    StreamSample: grpc.UnaryStreamMultiCallable[
+        samebits_client.v1.sampling_pb2.StreamSampleRequest,
+        samebits_client.v1.sampling_pb2.StreamSampleResponse,
+    ]
+    """The same, with a message for each rollout, so that long ones with their experts need no large message."""
+
     ComputeLogprobs: grpc.UnaryUnaryMultiCallable[
         samebits_client.v1.sampling_pb2.ComputeLogprobsRequest,
         samebits_client.v1.sampling_pb2.ComputeLogprobsResponse,
@@ -41,6 +47,12 @@ class SamplingServiceAsyncStub:
         samebits_client.v1.sampling_pb2.SampleResponse,
     ]
     """Samples on one of the trainer's SGLang servers, after sending it the adapter if it lacks it."""
+
+    StreamSample: grpc.aio.UnaryStreamMultiCallable[
+        samebits_client.v1.sampling_pb2.StreamSampleRequest,
+        samebits_client.v1.sampling_pb2.StreamSampleResponse,
+    ]
+    """The same, with a message for each rollout, so that long ones with their experts need no large message."""
 
     ComputeLogprobs: grpc.aio.UnaryUnaryMultiCallable[
         samebits_client.v1.sampling_pb2.ComputeLogprobsRequest,
@@ -58,6 +70,14 @@ class SamplingServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[samebits_client.v1.sampling_pb2.SampleResponse, collections.abc.Awaitable[samebits_client.v1.sampling_pb2.SampleResponse]]:
         """Samples on one of the trainer's SGLang servers, after sending it the adapter if it lacks it."""
+
+    @abc.abstractmethod
+    def StreamSample(
+        self,
+        request: samebits_client.v1.sampling_pb2.StreamSampleRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[samebits_client.v1.sampling_pb2.StreamSampleResponse], collections.abc.AsyncIterator[samebits_client.v1.sampling_pb2.StreamSampleResponse]]:
+        """The same, with a message for each rollout, so that long ones with their experts need no large message."""
 
     @abc.abstractmethod
     def ComputeLogprobs(

@@ -398,6 +398,7 @@ class Datum(google.protobuf.message.Message):
     TEACHER_HIDDEN_STATES_FIELD_NUMBER: builtins.int
     LOGPROB_GRADIENTS_FIELD_NUMBER: builtins.int
     SAMPLED_SPANS_FIELD_NUMBER: builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
     @property
     def input_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The model's input."""
@@ -446,6 +447,10 @@ class Datum(google.protobuf.message.Message):
     def sampled_spans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SampledSpan]:
         """The sampled targets, in order. All others are scored at temperature 1, unfiltered."""
 
+    @property
+    def routed_experts(self) -> samebits_client.v1.types_pb2.RoutedExperts:
+        """The experts to use in place of the model's own choice, with a row for each input token."""
+
     def __init__(
         self,
         *,
@@ -461,9 +466,10 @@ class Datum(google.protobuf.message.Message):
         teacher_hidden_states: samebits_client.v1.types_pb2.HiddenStates | None = ...,
         logprob_gradients: collections.abc.Iterable[builtins.float] | None = ...,
         sampled_spans: collections.abc.Iterable[global___SampledSpan] | None = ...,
+        routed_experts: samebits_client.v1.types_pb2.RoutedExperts | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["teacher_hidden_states", b"teacher_hidden_states"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advantages", b"advantages", "input_tokens", b"input_tokens", "logprob_gradients", b"logprob_gradients", "logprobs", b"logprobs", "old_values", b"old_values", "ref_logprobs", b"ref_logprobs", "returns", b"returns", "sampled_spans", b"sampled_spans", "target_tokens", b"target_tokens", "teacher_hidden_states", b"teacher_hidden_states", "teacher_logprobs", b"teacher_logprobs", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["routed_experts", b"routed_experts", "teacher_hidden_states", b"teacher_hidden_states"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advantages", b"advantages", "input_tokens", b"input_tokens", "logprob_gradients", b"logprob_gradients", "logprobs", b"logprobs", "old_values", b"old_values", "ref_logprobs", b"ref_logprobs", "returns", b"returns", "routed_experts", b"routed_experts", "sampled_spans", b"sampled_spans", "target_tokens", b"target_tokens", "teacher_hidden_states", b"teacher_hidden_states", "teacher_logprobs", b"teacher_logprobs", "weights", b"weights"]) -> None: ...
 
 global___Datum = Datum
 

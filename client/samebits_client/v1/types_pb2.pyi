@@ -150,6 +150,7 @@ class Rollout(google.protobuf.message.Message):
     STOP_REASON_FIELD_NUMBER: builtins.int
     KEPT_SETS_FIELD_NUMBER: builtins.int
     HIDDEN_STATES_FIELD_NUMBER: builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
     seed: builtins.int
     """The seed that was really used. If it is set, replay checks the drawn tokens too."""
     adapter_digest: builtins.str
@@ -184,6 +185,10 @@ class Rollout(google.protobuf.message.Message):
     def hidden_states(self) -> global___HiddenStates:
         """For head-only replay: the sampler's final hidden state that scored each sampled token."""
 
+    @property
+    def routed_experts(self) -> global___RoutedExperts:
+        """If they were asked for: the experts used for the prompt and for each sampled token but the last."""
+
     def __init__(
         self,
         *,
@@ -197,15 +202,46 @@ class Rollout(google.protobuf.message.Message):
         stop_reason: global___StopReason.ValueType = ...,
         kept_sets: global___KeptSets | None = ...,
         hidden_states: global___HiddenStates | None = ...,
+        routed_experts: global___RoutedExperts | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "sampling", b"sampling", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "logprobs", b"logprobs", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "sampling", b"sampling", "seed", b"seed", "stop_reason", b"stop_reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "routed_experts", b"routed_experts", "sampling", b"sampling", "seed", b"seed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "logprobs", b"logprobs", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "routed_experts", b"routed_experts", "sampling", b"sampling", "seed", b"seed", "stop_reason", b"stop_reason"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_digest", b"_adapter_digest"]) -> typing.Literal["adapter_digest"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___Rollout = Rollout
+
+@typing.final
+class RoutedExperts(google.protobuf.message.Message):
+    """The experts that a mixture-of-experts model used, as in SGLang's `routed_experts`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    EXPERTS_PER_TOKEN_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    rows: builtins.int
+    """One for each input position."""
+    layers: builtins.int
+    """All of the model's layers. The ids for a layer without experts are ignored."""
+    experts_per_token: builtins.int
+    """The experts of one position in one layer, in any order."""
+    ids: builtins.bytes
+    """Little-endian ids, as [rows, layers, experts_per_token]. Each takes 1, 2 or 4 bytes, as their number implies."""
+    def __init__(
+        self,
+        *,
+        rows: builtins.int = ...,
+        layers: builtins.int = ...,
+        experts_per_token: builtins.int = ...,
+        ids: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["experts_per_token", b"experts_per_token", "ids", b"ids", "layers", b"layers", "rows", b"rows"]) -> None: ...
+
+global___RoutedExperts = RoutedExperts
 
 @typing.final
 class FileChunk(google.protobuf.message.Message):

@@ -10,18 +10,22 @@ import torch
 from torch import Tensor
 
 from samebits.errors import UnsupportedError
-from samebits.kernels.cpu import attention, head, product, rowwise
+from samebits.kernels.cpu import attention, delta, elementwise, experts, head, product, rowwise
 from samebits.kernels.cpu.backward import TorchBackward
 from samebits.kernels.cpu.jit import Array
 from samebits.kernels.interface import (
     NO_CUT,
+    Assignment,
+    Delta,
     Distribution,
     Factors,
     Heads,
     Kernels,
+    Products,
     Router,
     RowSampling,
     Sequences,
+    States,
     score_scale,
 )
 
@@ -60,13 +64,32 @@ class _LoopRouter:
         self._slots[slot] = factors
 
     def product(
-        self, name: str, x: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+        self,
+        name: str,
+        x: Tensor,
+        slots: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        assignment: Assignment | None = None,
     ) -> Tensor:
+        if assignment:
+            return self._by_expert(name, x, slots, weight, assignment)
         out, first = self._kernels.product(x, weight, bias, dtype=dtype), 0
         for slot, run in groupby(slots.tolist()):
             rows = slice(first, first := first + len(list(run)))
             if name in self._slots[slot]:
                 self._kernels.add_lora(x[rows], self._slots[slot][name], out[rows])
+        return out
+
+    def _by_expert(self, name: str, x: Tensor, slots: Tensor, weight: Tensor, assignment: Assignment) -> Tensor:
+        products = self._kernels.by_expert(assignment)
+        out = products.product(x, weight)
+        slots = slots.repeat_interleave(len(out) // len(slots))
+        for slot in slots.unique().tolist():
+            if name in self._slots[slot]:
+                products.add_lora(x, self._slots[slot][name], adapted := out.clone())
+                out[slots == slot] = adapted[slots == slot]
         return out
 
 
@@ -98,10 +121,14 @@ class CpuKernels(TorchBackward):
     def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
         return _LoopRouter(self, slots)
 
-    def add_norm(self, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def add_norm(
+        self, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, gain_offset: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
         total, out = x if branch is None else torch.empty_like(x), torch.empty_like(x)
         other = x if branch is None else branch
-        rowwise.add_norm(_bits(x), _bits(other), _bits(weight), eps, _bits(total), _bits(out), branch is not None)
+        rowwise.add_norm(
+            _bits(x), _bits(other), _bits(weight), eps, gain_offset, _bits(total), _bits(out), branch is not None
+        )
         return total, out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -114,7 +141,13 @@ class CpuKernels(TorchBackward):
     ) -> Tensor:
         queries = qkv.new_empty(len(qkv), heads.query_heads, heads.size)
         inputs = map(_bits, (qkv.view(len(qkv), -1, heads.size), heads.query_norm, heads.key_norm))
-        rowwise.rotate(*inputs, heads.eps, *_arrays(heads.rope, positions, slots), *map(_bits, (queries, keys, values)))
+        rowwise.rotate(
+            *inputs,
+            heads.eps,
+            heads.gain_offset,
+            *_arrays(heads.rope, positions, slots),
+            *map(_bits, (queries, keys, values)),
+        )
         return queries
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
@@ -132,6 +165,21 @@ class CpuKernels(TorchBackward):
             self.threads,
         )
         return out, log_sum
+
+    delta_backward = staticmethod(delta.delta_backward)
+
+    def delta(
+        self, x: Tensor, d: Delta, sequences: Sequences, states: States | None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        return delta.delta(x, d, sequences, states), ()
+
+    def by_expert(self, assignment: Assignment) -> Products:
+        return experts.ByExpert(self, assignment)
+
+    gate = staticmethod(elementwise.gate)
+    choose = staticmethod(experts.choose)
+    assign = staticmethod(experts.assign)
+    fold = staticmethod(experts.fold)
 
     def distribution(self, logits: Tensor, sampling: RowSampling, known: Sequence[Tensor] = ()) -> Distribution:
         top, cut = known or (logits.amax(-1), torch.full((len(logits),), NO_CUT))
@@ -156,6 +204,8 @@ class CpuKernels(TorchBackward):
         self.swiglu(self.add_norm(x, x, x[0], 1e-6)[1])
         queries = self.rotate(x, Heads(1, 1, 16, one.repeat(1, 16), None, None, 1e-6), zero, cache, cache, zero)
         self.attend(queries, cache, cache, Sequences.packed([1], self.device))
+        small = Delta(1, 1, 8, 8, x.view(24, 1, 2), x[0, :1], x[0, :1])
+        self.delta(x[:, :34], small, Sequences.packed([1], self.device), None)
         logits = self.product(x, x, dtype=torch.float32)
         distribution = self.distribution(logits, RowSampling(one, one.int(), one, one, True))
         self.logprobs(logits, distribution, self.draw(logits, distribution, zero, zero))

@@ -12,10 +12,10 @@ from samebits.kernels.interface import Distribution, Heads, Kernels, Sequences
 _NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()  # without it, torch's bf16 products are slower than its float32
 
 
-def _norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = x.float()
+def _norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    x = x.to(torch.float32, copy=True)
     inverse = x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
-    unit, grad = x.mul_(inverse), grad * weight.float()
+    unit, grad = x.mul_(inverse), grad * (weight.float() + offset)
     return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(inverse)
 
 
@@ -27,8 +27,10 @@ class TorchBackward(Kernels):
             return (a.float() @ b.float()).to(dtype)
         return into.copy_(into.float().addmm_(a.float(), b.float()))
 
-    def norm_backward(self, grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        result = _norm_gradient(grad, x, weight, eps)
+    def norm_backward(
+        self, grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float, gain_offset: float
+    ) -> Tensor:
+        result = _norm_gradient(grad, x, weight, eps, gain_offset)
         return (result if grad_sum is None else result.add_(grad_sum)).bfloat16()
 
     def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,9 +47,11 @@ class TorchBackward(Kernels):
         inputs = qkv.view(len(qkv), -1, heads.size).split([heads.query_heads, heads.kv_heads, heads.kv_heads], 1)
         parts = []
         for grad, x, weight in zip(grads, inputs, (heads.query_norm, heads.key_norm), strict=False):
-            first, second = grad.float().chunk(2, -1)
-            part = torch.cat([first * cos + second * sin, second * cos - first * sin], -1)
-            parts.append((part if weight is None else _norm_gradient(part, x, weight, heads.eps)).bfloat16())
+            first, second, rest = grad.float().split([*[cos.shape[-1]] * 2, heads.size - 2 * cos.shape[-1]], -1)
+            part = torch.cat([first * cos + second * sin, second * cos - first * sin, rest], -1)
+            parts.append(
+                (part if weight is None else _norm_gradient(part, x, weight, heads.eps, heads.gain_offset)).bfloat16()
+            )
         return torch.cat([*parts, grads[2].bfloat16()], 1).flatten(1)
 
     def attend_backward(
@@ -63,6 +67,23 @@ class TorchBackward(Kernels):
             for result, part in zip(results, parts, strict=True):
                 result[first:last] = part[0].transpose(0, 1)
         return results
+
+    def gate_backward(
+        self, grad: Tensor, x: Tensor, z: Tensor, weight: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        x, z = (each.detach().float().requires_grad_() for each in (x, z))
+        with torch.enable_grad():
+            out = (
+                x * z.sigmoid()
+                if weight is None
+                else functional.rms_norm(x, weight.shape, weight.float(), eps) * functional.silu(z)
+            )
+        grad_x, grad_z = torch.autograd.grad(out, (x, z), grad.float())
+        return grad_x.bfloat16(), grad_z.bfloat16()
+
+    def fold_backward(self, grad: Tensor, payloads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        grad = grad.float()[:, None]
+        return (grad * weights[..., None]).to(payloads.dtype), (grad * payloads).sum(-1)
 
     def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:
         result = self.logprobs(logits, distribution, None).exp_()

@@ -36,4 +36,5 @@ def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 # No fastmath: LLVM may then neither reorder nor fuse a float operation.
 helper = _compiler(no_cpython_wrapper=True)
 inline = _compiler(no_cpython_wrapper=True, forceinline=True)
+serial = _compiler(cache=True)
 kernel = _compiler(cache=True, parallel={"prange": True, "numpy": False, "setitem": False, "fusion": False})

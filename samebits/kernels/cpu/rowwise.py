@@ -8,7 +8,7 @@ from samebits.kernels.cpu.scalar import F, exp, fma, inverse_rms, narrow, widen
 
 
 @helper
-def _normed(row: Array, weight: Array, eps: F) -> Array:
+def _normed(row: Array, weight: Array, eps: F, offset: F) -> Array:
     """A bf16 row in float32, normed if there is a weight."""
     x = np.empty(len(row), F)
     for i in range(len(x)):
@@ -16,17 +16,19 @@ def _normed(row: Array, weight: Array, eps: F) -> Array:
     if len(weight):
         inverse = inverse_rms(x, eps, np.empty_like(x))
         for i in range(len(x)):
-            x[i] = x[i] * inverse * widen(weight[i])
+            x[i] = x[i] * inverse * (widen(weight[i]) + offset)
     return x
 
 
 @kernel
-def add_norm(x: Array, branch: Array, weight: Array, eps: float, total: Array, out: Array, adds: bool) -> None:
+def add_norm(
+    x: Array, branch: Array, weight: Array, eps: float, offset: float, total: Array, out: Array, adds: bool
+) -> None:
     for r in prange(len(x)):
         if adds:
             for i in range(x.shape[1]):
                 total[r, i] = narrow(widen(x[r, i]) + widen(branch[r, i]))
-        normed = _normed(total[r], weight, F(eps))
+        normed = _normed(total[r], weight, F(eps), F(offset))
         for i in range(x.shape[1]):
             out[r, i] = narrow(normed[i])
 
@@ -45,9 +47,11 @@ def swiglu(gate_up: Array, out: Array) -> None:
 
 
 @helper
-def _rotate_head(row: Array, weight: Array, eps: F, rope: Array, out: Array) -> None:
-    x = _normed(row, weight, eps)
-    half = len(x) // 2
+def _rotate_head(row: Array, weight: Array, eps: F, offset: F, rope: Array, out: Array) -> None:
+    x = _normed(row, weight, eps, offset)
+    half = len(rope) // 2
+    for i in range(2 * half, len(x)):
+        out[i] = narrow(x[i])
     for i in range(half):
         cos, sin = rope[i], rope[half + i]
         out[i] = narrow(fma(x[i], cos, x[half + i] * -sin))
@@ -60,6 +64,7 @@ def rotate(
     query_norm: Array,
     key_norm: Array,
     eps: float,
+    offset: float,
     rope: Array,
     positions: Array,
     slots: Array,
@@ -71,8 +76,8 @@ def rotate(
     for r in prange(len(qkv)):
         angles = rope[positions[r]]
         for h in range(heads):
-            _rotate_head(qkv[r, h], query_norm, F(eps), angles, queries[r, h])
+            _rotate_head(qkv[r, h], query_norm, F(eps), F(offset), angles, queries[r, h])
         for h in range(kv_heads):
-            _rotate_head(qkv[r, heads + h], key_norm, F(eps), angles, keys[slots[r], h])
+            _rotate_head(qkv[r, heads + h], key_norm, F(eps), F(offset), angles, keys[slots[r], h])
             for i in range(qkv.shape[2]):
                 values[slots[r], h, i] = qkv[r, heads + kv_heads + h, i]

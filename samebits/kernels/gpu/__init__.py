@@ -6,16 +6,26 @@ import torch
 from torch import Tensor
 
 from samebits.errors import UnsupportedError
-from samebits.kernels.gpu import attention, attention_backward, gated, head, rowwise
-from samebits.kernels.gpu.product import Products, matmul
+from samebits.kernels.gpu import (
+    attention,
+    attention_backward,
+    delta,
+    delta_backward,
+    experts,
+    gated,
+    head,
+    output_gate,
+    rowwise,
+)
+from samebits.kernels.gpu.product import Dispatch, matmul
 from samebits.kernels.gpu.router import TableRouter
-from samebits.kernels.interface import Kernels, Router
+from samebits.kernels.interface import Assignment, Kernels, Products, Router
 
 
 class GpuKernels(Kernels):
     def __init__(self, device: torch.device, accumulator: str) -> None:
         self.device, self.accumulator = device, accumulator
-        self.products = Products()
+        self.products = Dispatch()
 
     @staticmethod
     def for_device(device: torch.device) -> "GpuKernels":
@@ -40,19 +50,27 @@ class GpuKernels(Kernels):
     def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
         return TableRouter(self, names, slots, max_rank)
 
+    def by_expert(self, assignment: Assignment) -> Products:
+        return experts.ByExpert(assignment)
+
     def adapted_swiglu(self, base: Tensor, low: Tensor, b: Tensor) -> Tensor:
-        return (gated.swiglu if low.shape[1] <= gated.MAX_RANK else super().adapted_swiglu)(base, low, b)
+        return (gated.swiglu if gated.fits(len(b) // 2, low.shape[1]) else super().adapted_swiglu)(base, low, b)
 
     def adapted_swiglu_backward(
         self, grad: Tensor, base: Tensor, low: Tensor, b: Tensor, grad_low: Tensor, a: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        fits = max(low.shape[1], len(a)) <= gated.MAX_RANK
+        fits = gated.fits(len(b) // 2, low.shape[1], len(a))
         return (gated.swiglu_backward if fits else super().adapted_swiglu_backward)(grad, base, low, b, grad_low, a)
 
     add_norm = staticmethod(rowwise.add_norm)
     swiglu = staticmethod(rowwise.swiglu)
     rotate = staticmethod(rowwise.rotate)
+    gate = staticmethod(output_gate.gate)
     attend = staticmethod(attention.attend)
+    delta = staticmethod(delta.delta)
+    choose = staticmethod(experts.choose)
+    assign = staticmethod(experts.assign)
+    fold = staticmethod(experts.fold)
     distribution = staticmethod(head.distribution)
     logprobs = staticmethod(head.logprobs)
     draw = staticmethod(head.draw)
@@ -62,4 +80,7 @@ class GpuKernels(Kernels):
     swiglu_backward = staticmethod(rowwise.swiglu_backward)
     rotate_backward = staticmethod(rowwise.rotate_backward)
     attend_backward = staticmethod(attention_backward.attend_backward)
+    delta_backward = staticmethod(delta_backward.delta_backward)
+    fold_backward = staticmethod(experts.fold_backward)
+    gate_backward = staticmethod(output_gate.gate_backward)
     logprobs_backward = staticmethod(head.logprobs_backward)

@@ -1,16 +1,23 @@
 """SwiGLU with the LoRA work on both sides of it folded in, which saves most passes over an MLP's widest tensors."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.kernels.gpu.rowwise import gate_gradients, gated, power_of_two
 from samebits.kernels.gpu.scalar import EXACT
 
-MAX_RANK = 64  # of a product's stacked factors; wider ones do not fit the registers
+_MAX_RANK = 64  # of a product's stacked factors; wider ones do not fit the registers
 _FORWARD = (64, 64, 8)  # rows, columns and warps
-_BACKWARD = (64, 64, 4, 2, 4)  # rows, columns, warps, stages, and programs that share out the rows
+_BACKWARD = (32, 64, 4, 3, 2)  # rows, columns, warps, stages, and programs that share out the rows
+
+
+def fits(size: int, *ranks: int) -> bool:
+    return size % _BACKWARD[1] == 0 and max(ranks) <= _MAX_RANK
 
 
 @triton.jit
@@ -77,15 +84,14 @@ def _backward(
     for_gate, for_up = tl.zeros((BN, BR), tl.float32), tl.zeros((BN, BR), tl.float32)
     for_a = tl.zeros((BN, BX), tl.float32)
     for first in tl.range(tl.program_id(1) * BM, rows, tl.num_programs(1) * BM, num_stages=STAGES):
-        m = (first + tl.arange(0, BM)).to(tl.int64)
-        at, inside = m * 2 * SIZE + n[:, None], (m < rows) & (n[:, None] < SIZE)
+        m, column = (first + tl.arange(0, BM)).to(tl.int64), tl.program_id(0) * BN
         u, v = _thin(low, m, rows, RANK, BR), _thin(grad_low, m, rows, NEXT, BX)
-        gate = tl.dot(b_gate, tl.trans(u), tl.load(base + at, inside, 0.0).to(tl.float32))
-        up = tl.dot(b_up, tl.trans(u), tl.load(base + at + SIZE, inside, 0.0).to(tl.float32))
-        whole = tl.dot(own_a, tl.trans(v), tl.load(grad + m * SIZE + n[:, None], inside, 0.0).to(tl.float32))
+        gate = tl.dot(b_gate, tl.trans(u), tl.trans(base.load([first, column])).to(tl.float32))
+        up = tl.dot(b_up, tl.trans(u), tl.trans(base.load([first, SIZE + column])).to(tl.float32))
+        whole = tl.dot(own_a, tl.trans(v), tl.trans(grad.load([first, column])).to(tl.float32))
         grad_gate, grad_up, again = gate_gradients(whole, gate, up)
-        tl.store(grad_base + at, grad_gate, inside)
-        tl.store(grad_base + at + SIZE, grad_up, inside)
+        grad_base.store([first, column], tl.trans(grad_gate))
+        grad_base.store([first, SIZE + column], tl.trans(grad_up))
         for_gate, for_up, for_a = tl.dot(grad_gate, u, for_gate), tl.dot(grad_up, u, for_up), tl.dot(again, v, for_a)
     sums += tl.program_id(1) * SIZE * (2 * RANK + NEXT)
     tl.store(sums + n[:, None] * RANK + r, for_gate, (n[:, None] < SIZE) & (r < RANK))
@@ -98,9 +104,25 @@ def swiglu_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     (rows, size), (height, width, warps, stages, shares) = grad.shape, _BACKWARD
     grad_base, sums = torch.empty_like(base), grad.new_empty(shares, b.numel() + a.numel(), dtype=torch.float32)
+    tiled = partial(TensorDescriptor.from_tensor, block_shape=[height, width])
     ranks = (low.shape[1], power_of_two(low.shape[1]), len(a), power_of_two(len(a)))
     _backward[-(-size // width), shares](
-        *(grad, base, low, b, grad_low, a, grad_base, sums, rows, size, *ranks, height, width, stages),
+        *(
+            tiled(grad),
+            tiled(base),
+            low,
+            b,
+            grad_low,
+            a,
+            tiled(grad_base),
+            sums,
+            rows,
+            size,
+            *ranks,
+            height,
+            width,
+            stages,
+        ),
         num_warps=warps,
     )
     grad_b, grad_a = sums.sum(0).split([b.numel(), a.numel()])

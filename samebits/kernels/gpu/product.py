@@ -4,18 +4,21 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.kernels import rules
 from samebits.kernels.gpu.scalar import CHAINED, follow
+from samebits.kernels.interface import Assignment
 
 _log = logging.getLogger(__name__)
 _CUBLAS_ROWS = 257  # from here on cuBLAS is faster
 _CUBLAS_STEP = 64
+_MAX_EXPERTS = tl.constexpr(rules.MAX_EXPERTS)
 
 
 class Tile(NamedTuple):
@@ -45,6 +48,7 @@ _TILES = {
     64: (Tile(64, 32, 128, 4, 6), Tile(64, 64, 128, 4, 6), Tile(64, 128, 64, 4, 5)),
     256: (Tile(64, 128, 128, 4, 4), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 8, 4)),
 }
+_EXPERT_TILES = [Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 8, 3)]
 
 
 def choose_tile(rows: int, columns: int, depth: int) -> Tile:
@@ -56,11 +60,49 @@ def choose_tile(rows: int, columns: int, depth: int) -> Tile:
     return tiles[(columns > 4096) + (columns > 16384)] if tiles else Tile(128, 128, 64, 8, 4)
 
 
+def expert_tile(pairs: int, experts: int, columns: int, depth: int) -> Tile:
+    height = 16 if pairs <= 16 * experts else 64
+    if depth <= 128:
+        return Tile(height, 128, 32, 4, 2)
+    if columns <= 128:
+        return Tile(height, 32, 128, 4, 4)
+    return _EXPERT_TILES[(pairs > 16 * experts) + (pairs > 64 * experts)]
+
+
+def row_plan(rows: int, height: int, assignment: Assignment | None) -> tuple[int, tuple[Any, ...]]:
+    """How many tiles of rows a launch may need, and the arguments that tell `own_rows` about them."""
+    if assignment is None:
+        return -(-rows // height), (rows, None, None, 0)
+    pairs, experts = len(assignment.order), len(assignment.starts) - 1
+    return min(pairs, pairs // height + experts), (pairs, assignment.order, assignment.starts, experts)
+
+
+@triton.jit
+def own_rows(
+    tile: tl.tensor, rows: tl.tensor, order: tl.tensor, starts: tl.tensor, EXPERTS: tl.constexpr, BM: tl.constexpr
+) -> tl.tensor:
+    """A tile's rows or pairs, which of them are real, and their expert, which is -1 for a tile that is not needed."""
+    if order is None:
+        m, expert = tile * BM + tl.arange(0, BM), tl.zeros((), tl.int64)
+        m, inside = tl.minimum(m, rows - 1), m < rows
+    else:
+        e = tl.arange(0, 256 if EXPERTS <= 256 else _MAX_EXPERTS)
+        firsts, ends = tl.load(starts + e, e < EXPERTS, 0), tl.load(starts + e + 1, e < EXPERTS, 0)
+        tiles = tl.cdiv(ends - firsts, BM)
+        within = tile - tl.cumsum(tiles) + tiles
+        mine = (within >= 0) & (within < tiles)
+        place = tl.sum(tl.where(mine, firsts + within * BM, 0)) + tl.arange(0, BM)
+        inside, expert = place < tl.sum(tl.where(mine, ends, 0)), tl.max(tl.where(mine, e, -1)).to(tl.int64)
+        m = tl.load(order + place, inside, 0)
+    return m.to(tl.int64), inside, expert
+
+
 @triton.jit
 def accumulate(
     x: tl.tensor,
     weight: tl.tensor,
     K: tl.tensor,
+    step: tl.tensor,
     WHOLE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -71,7 +113,7 @@ def accumulate(
     Sizes are not compile-time constants, so that one compiled kernel serves all shapes and ranks.
     """
     k = tl.arange(0, BK)
-    left, right = x[:, None] + k[None, :], weight[None, :] + k[:, None]
+    left, right = x[:, None] + k[None, :], weight[None, :] + k[:, None] * step
     total = tl.zeros((BM, BN), tl.float32)
     for first in range(0, K, BK):
         if WHOLE:
@@ -80,45 +122,64 @@ def accumulate(
             inside = k < K - first
             total = tl.dot(tl.load(left, inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0), total)
         left += BK
-        right += BK
+        right += BK * step
     return total
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "spread"])
 def _product(
     x: tl.tensor,
     weight: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
-    rows: tl.tensor,
     scale: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    weight_stride: tl.tensor,
+    step: tl.tensor,
     addend_stride: tl.tensor,
+    spread: tl.tensor,
+    rows: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    EXPERTS: tl.constexpr,
     WHOLE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    m = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
-    n = (tl.program_id(1) * BN + tl.arange(0, BN)).to(tl.int64)
+    """With experts, `spread` pairs read each row of x, and neighbouring programs share rows and not columns."""
     follow(BRIEF=False)
-    total = accumulate(x + tl.minimum(m, rows - 1) * K, weight + tl.minimum(n, N - 1) * K, K, WHOLE, BM, BN, BK) * scale
-    inside = (m[:, None] < rows) & (n[None, :] < N)
+    m, real, expert = own_rows(tl.program_id(1 if EXPERTS else 0), rows, order, starts, EXPERTS, BM)
+    if expert < 0:
+        return
+    n = (tl.program_id(0 if EXPERTS else 1) * BN + tl.arange(0, BN)).to(tl.int64)
+    right = weight + expert * N * K + (n % N) * weight_stride
+    total = accumulate(x + (m // spread if EXPERTS else m) * K, right, K, step, WHOLE, BM, BN, BK) * scale
+    inside = real[:, None] & (n[None, :] < N)
     if addend is not None:
         total += tl.load(addend + m[:, None] * addend_stride + n[None, :], inside, 0.0).to(tl.float32)
     tl.store(out + m[:, None] * N + n[None, :], total.to(out.dtype.element_ty), inside)
 
 
 def triton_product(
-    x: Tensor, weight: Tensor, addend: Tensor | None, scale: float, dtype: torch.dtype, tile: Tile | None = None
+    x: Tensor,
+    weight: Tensor,
+    addend: Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
+    tile: Tile | None = None,
+    assignment: Assignment | None = None,
 ) -> Tensor:
-    (rows, depth), columns = x.shape, weight.shape[0]
+    """Each of the weight's matrices may be transposed."""
+    rows, (columns, depth) = len(assignment.order) if assignment else len(x), weight.shape[-2:]
     in_place = addend is not None and addend.dim() == 2
     out = addend if addend is not None and in_place else x.new_empty(rows, columns, dtype=dtype)
-    tile = tile or choose_tile(rows, columns, depth)
-    _product[-(-rows // tile.rows), -(-columns // tile.columns)](
-        *(x, weight, addend, out, rows, scale, columns, depth, columns * in_place, depth % tile.depth == 0, *tile[:3]),
+    tile = tile or (expert_tile(rows, len(weight), columns, depth) if assignment else choose_tile(rows, columns, depth))
+    count, plan = row_plan(rows, tile.rows, assignment)
+    _product[(count, -(-columns // tile.columns))[:: -1 if assignment else 1]](
+        *(x, weight, addend, out, scale, columns, depth, *weight.stride()[-2:], columns * in_place),
+        *(rows // max(len(x), 1), *plan, depth % tile.depth == 0, *tile[:3]),
         **tile.options(x.device),
     )
     return out
@@ -147,7 +208,7 @@ def cublas_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return matmul(x, weight.T, dtype)
 
 
-class Products:
+class Dispatch:
     """Chooses between the two by shape.
 
     cuBLAS picks its own kernel and promises no order, so it gets a class of shapes only after it has equalled

@@ -29,6 +29,7 @@ def _add_norm(
     total: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -36,7 +37,7 @@ def _add_norm(
     at = tl.program_id(0).to(tl.int64) * SIZE + i
     follow()
     row = tl.load(x + at, i < SIZE, 0.0)
-    gain = tl.load(weight + i, i < SIZE, 0.0).to(tl.float32)
+    gain = tl.load(weight + i, i < SIZE, 0.0).to(tl.float32) + offset
     if branch is not None:
         row = (row.to(tl.float32) + tl.load(branch + at, i < SIZE, 0.0).to(tl.float32)).to(tl.bfloat16)
         tl.store(total + at, row, i < SIZE)
@@ -44,15 +45,19 @@ def _add_norm(
     tl.store(out + at, (wide * inverse_rms(wide, eps, SIZE) * gain).to(tl.bfloat16), i < SIZE)
 
 
-def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, gain_offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
     rows, size = x.shape
     total, out = x if branch is None else torch.empty_like(x), torch.empty_like(x)
-    _add_norm[(rows,)](x, branch, weight, total, out, eps, size, power_of_two(size), num_warps=_warps(size), **CHAINED)
+    _add_norm[(rows,)](
+        x, branch, weight, total, out, eps, gain_offset, size, power_of_two(size), num_warps=_warps(size), **CHAINED
+    )
     return total, out
 
 
 @triton.jit
-def _norm_gradient(grad: tl.tensor, x: tl.tensor, gain: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def norm_gradient(grad: tl.tensor, x: tl.tensor, gain: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
     unit, grad = x * inverse, grad * gain
     return (grad - unit * (tl.sum(grad * unit, 1, keep_dims=True) / SIZE)) * inverse
@@ -66,22 +71,30 @@ def _norm_backward(
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     i = tl.arange(0, BLOCK)[None, :]
     at = tl.program_id(0).to(tl.int64) * SIZE + i
-    row, gain = tl.load(x + at, i < SIZE, 0.0).to(tl.float32), tl.load(weight + i, i < SIZE, 0.0).to(tl.float32)
-    result = _norm_gradient(tl.load(grad + at, i < SIZE, 0.0).to(tl.float32), row, gain, eps, SIZE)
+    row, gain = (
+        tl.load(x + at, i < SIZE, 0.0).to(tl.float32),
+        tl.load(weight + i, i < SIZE, 0.0).to(tl.float32) + offset,
+    )
+    result = norm_gradient(tl.load(grad + at, i < SIZE, 0.0).to(tl.float32), row, gain, eps, SIZE)
     if grad_sum is not None:
         result += tl.load(grad_sum + at, i < SIZE, 0.0).to(tl.float32)
     tl.store(out + at, result.to(tl.bfloat16), i < SIZE)
 
 
-def norm_backward(grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def norm_backward(
+    grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float, gain_offset: float
+) -> Tensor:
     rows, size = x.shape
     out = torch.empty_like(x)
-    _norm_backward[(rows,)](grad, grad_sum, x, weight, out, eps, size, power_of_two(size), num_warps=_warps(size))
+    _norm_backward[(rows,)](
+        grad, grad_sum, x, weight, out, eps, gain_offset, size, power_of_two(size), num_warps=_warps(size)
+    )
     return out
 
 
@@ -144,31 +157,34 @@ def _turn(
     weight: tl.tensor,
     angles: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     first: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    HALF: tl.constexpr,
     BH: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
     """Norm and rotate BH heads from `first` on. Given the `saved` input, take a gradient back through both."""
-    HALF: tl.constexpr = SIZE // 2
     h, i = first + tl.arange(0, BH)[:, None], tl.arange(0, BD)[None, :]
-    partner, pair = (i + HALF) % SIZE, i % HALF
+    partner, pair = (i + HALF) % (2 * HALF), i % HALF
     inside = (h < HEADS) & (i < SIZE)
     x = tl.load(source + h * SIZE + i, inside, 0.0).to(tl.float32)
     other = tl.load(source + h * SIZE + partner, inside, 0.0).to(tl.float32)
     cos, sin = tl.load(angles + pair), tl.load(angles + HALF + pair) * tl.where(i < HALF, -1.0, 1.0)
+    if 2 * HALF < SIZE:  # the rest of the head is not rotated
+        cos, sin = tl.where(i < 2 * HALF, cos, 1.0), tl.where(i < 2 * HALF, sin, 0.0)
     if weight is not None:
-        gain = tl.load(weight + i, i < SIZE, 0.0).to(tl.float32)
+        gain = tl.load(weight + i, i < SIZE, 0.0).to(tl.float32) + offset
     if saved is None:
         if weight is not None:
             inverse = inverse_rms(x, eps, SIZE)
-            x, other = x * inverse * gain, other * inverse * tl.load(weight + partner).to(tl.float32)
+            x, other = x * inverse * gain, other * inverse * (tl.load(weight + partner).to(tl.float32) + offset)
         x = tl.fma(x, cos, other * sin)
     else:
         x = x * cos - other * sin
         if weight is not None:
-            x = _norm_gradient(x, tl.load(saved + h * SIZE + i, inside, 0.0).to(tl.float32), gain, eps, SIZE)
+            x = norm_gradient(x, tl.load(saved + h * SIZE + i, inside, 0.0).to(tl.float32), gain, eps, SIZE)
     tl.store(target + h * SIZE + i, x.to(tl.bfloat16), inside)
 
 
@@ -185,24 +201,26 @@ def _rotate(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    HALF: tl.constexpr,
     BH: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
     """From `qkv` to the queries, keys and values; or, with `grad_qkv`, from their gradients back."""
     follow()
     row = tl.program_id(0).to(tl.int64)
-    angles = rope + tl.load(positions + row) * SIZE
+    angles = rope + tl.load(positions + row) * 2 * HALF
     at = row * (HEADS + 2 * KV_HEADS) * SIZE
     first = tl.program_id(1) * BH
     if first < HEADS:
         own = queries + row * HEADS * SIZE
         if grad_qkv is None:
-            _turn(qkv + at, own, None, query_norm, angles, eps, first, HEADS, SIZE, BH, BD)
+            _turn(qkv + at, own, None, query_norm, angles, eps, offset, first, HEADS, SIZE, HALF, BH, BD)
         else:
-            _turn(own, grad_qkv + at, qkv + at, query_norm, angles, eps, first, HEADS, SIZE, BH, BD)
+            _turn(own, grad_qkv + at, qkv + at, query_norm, angles, eps, offset, first, HEADS, SIZE, HALF, BH, BD)
     else:
         first -= (HEADS + BH - 1) // BH * BH
         at += HEADS * SIZE
@@ -210,11 +228,13 @@ def _rotate(
         cell, inside = h * SIZE + i, (h < KV_HEADS) & (i < SIZE)
         if grad_qkv is None:
             slot = tl.load(slots + row).to(tl.int64) * KV_HEADS * SIZE
-            _turn(qkv + at, keys + slot, None, key_norm, angles, eps, first, KV_HEADS, SIZE, BH, BD)
+            _turn(qkv + at, keys + slot, None, key_norm, angles, eps, offset, first, KV_HEADS, SIZE, HALF, BH, BD)
             tl.store(values + slot + cell, tl.load(qkv + at + KV_HEADS * SIZE + cell, inside), inside)
         else:
             slot = row * KV_HEADS * SIZE
-            _turn(keys + slot, grad_qkv + at, qkv + at, key_norm, angles, eps, first, KV_HEADS, SIZE, BH, BD)
+            _turn(
+                keys + slot, grad_qkv + at, qkv + at, key_norm, angles, eps, offset, first, KV_HEADS, SIZE, HALF, BH, BD
+            )
             tl.store(grad_qkv + at + KV_HEADS * SIZE + cell, tl.load(values + slot + cell, inside), inside)
 
 
@@ -223,8 +243,9 @@ def _launch_rotate(
 ) -> None:
     step = 8
     _rotate[len(qkv), -(-heads.query_heads // step) + -(-heads.kv_heads // step)](
-        *(qkv, grad_qkv, *parts, slots, positions, heads.rope, heads.query_norm, heads.key_norm, heads.eps),
-        *(heads.query_heads, heads.kv_heads, heads.size, step, power_of_two(heads.size)),
+        *(qkv, grad_qkv, *parts, slots, positions, heads.rope, heads.query_norm, heads.key_norm),
+        *(heads.eps, heads.gain_offset),
+        *(heads.query_heads, heads.kv_heads, heads.size, heads.rope.shape[1] // 2, step, power_of_two(heads.size)),
         **CHAINED,
     )
 

@@ -69,10 +69,21 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def inverse_rms(x: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """[rows, 1] from [rows, a power of two], zero past SIZE. A sum of two terms has only one order."""
-    sums = x * x
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return reciprocal(1.0 + exp(-x))
+
+
+@triton.jit
+def pairwise(sums: tl.tensor) -> tl.tensor:
+    """[rows, 1] from [rows, a power of two]. A sum of two terms has only one order."""
     for _ in tl.static_range(20):
         if sums.shape[1] > 1:
             sums = tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)), 2)
+    return sums
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """x is zero past SIZE."""
+    sums = pairwise(x * x)
     return reciprocal(tl.sqrt_rn(tl.div_rn(sums, tl.full(sums.shape, SIZE, tl.float32)) + eps))

@@ -1,0 +1,127 @@
+"""The one mixture-of-experts layer. A *pair* is a row with one of its experts; pairs are numbered row by row."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from samebits import ops
+from samebits.batch import Batch
+from samebits.errors import UnsupportedError
+from samebits.kernels import rules
+from samebits.kernels.interface import Assignment, Choice, Kernels
+from samebits.layers import Branch, GatedMlp, Linear, Share, Site, Stored
+from samebits.parallel.group import span
+
+
+class ExpertLinear(Stored):
+    """One matrix for each expert, under one name. `blocks` are the sizes of its parts, such as gate and up."""
+
+    def __init__(self, name: str, experts: int, inputs: int, blocks: Sequence[int]) -> None:
+        super().__init__()
+        self.name = self.label = name
+        self._blocks, self.outputs = blocks, sum(blocks)
+        self.weight = self._declare("weight", {name: [experts]}, self.outputs, inputs)
+        self.sites = [
+            Site(name, name, inputs, self.outputs, [range(self.outputs)], 0, self.outputs, experts, range(experts))
+        ]
+
+    def hold(self, experts: range) -> None:
+        super().narrow([experts])
+        self.sites = [replace(self.sites[0], held=experts)]
+
+    def narrow(self, kept: Sequence[range]) -> None:
+        """Hold these rows of each block, for every expert."""
+        self.within = self._shifted(self._blocks, kept)
+        self.weight = nn.Parameter(self.weight[:, : sum(map(len, kept))].clone(), False)
+        self.sites = [replace(self.sites[0], rows=self.within, product_outputs=self.weight.shape[1])]
+
+    def forward(self, x: Tensor, batch: Batch, assignment: Assignment, gated: bool = False) -> Tensor:
+        return ops.linear(batch, self.name, x, self.weight, None, gated, assignment)
+
+
+class Experts(Branch):
+    def __init__(self, name: str, count: int, hidden: int, inner: int) -> None:
+        super().__init__()
+        self.name, self.count, self.most_shares = name, count, inner
+        self.first = ExpertLinear(f"{name}.gate_up_proj", count, hidden, [inner, inner])
+        self.second = ExpertLinear(f"{name}.down_proj", count, inner, [hidden])
+
+    def share(self, count: int, index: int) -> Share:
+        columns = span(self.most_shares, count, index)
+        return Share([columns, columns], columns)
+
+    def forward(self, x: Tensor, ids: Tensor, batch: Batch) -> Tensor:
+        """Each pair's payload, as [rows, experts of a row, size]."""
+        assignment = batch.kernels.assign(ids, len(self.first.weight))
+        gate_up = self.first(x, batch, assignment)
+        inner = gate_up if gate_up.requires_grad else batch.kernels.swiglu(gate_up)
+        return self.second(inner, batch, assignment, gate_up.requires_grad).unflatten(0, ids.shape)
+
+
+class _Choose(Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, kernels: Kernels, choice: Choice, recorded: Tensor | None) -> Any:
+        own, used, weights = kernels.choose(scores, choice, recorded)
+        ctx.choice = choice
+        ctx.save_for_backward(scores, used, weights)
+        return own, used, weights
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, __: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (scores, used, weights), count, experts = ctx.saved_tensors, ctx.choice.count, ctx.choice.experts
+        scaled = grad * weights
+        chosen, total = scaled[:, :count], scaled[:, :count].sum(1, keepdim=True)
+        result = torch.zeros_like(scores)
+        if ctx.choice.normalised:
+            result.scatter_(1, used.long(), chosen - weights[:, :count] * total)
+        else:
+            result.scatter_(1, used.long(), chosen)[:, :experts] -= scores[:, :experts].softmax(1) * total
+        if weights.shape[1] > count:
+            result[:, experts:] = scaled[:, count:] * (1 - weights[:, count:])
+        return result, None, None, None
+
+
+class _Fold(Function):
+    @staticmethod
+    def forward(ctx: Any, payloads: Tensor, weights: Tensor, shared: Tensor | None, kernels: Kernels) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(payloads, weights, shared)
+        return kernels.fold(payloads, weights, shared)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (payloads, weights, shared), grad = ctx.saved_tensors, grad.contiguous()
+        count = payloads.shape[1]
+        grad_payloads, grad_weights = ctx.kernels.fold_backward(grad, payloads, weights[:, :count])
+        if shared is None:
+            return grad_payloads, grad_weights, None, None
+        grad_shared, last = ctx.kernels.fold_backward(grad, shared[:, None], weights[:, count:])
+        return grad_payloads, torch.cat([grad_weights, last], 1), grad_shared[:, 0], None
+
+
+class Mixture(nn.Module):
+    """`index` is its layer. With `shared` columns it has a shared expert, whose gate is the router's last output."""
+
+    def __init__(self, name: str, index: int, hidden: int, inner: int, choice: Choice, shared: int = 0) -> None:
+        super().__init__()
+        if not 0 < choice.count <= choice.experts <= rules.MAX_EXPERTS:
+            raise UnsupportedError(
+                f"choosing {choice.count} of {choice.experts} experts (at most {rules.MAX_EXPERTS}) is not supported"
+            )
+        self.name, self.index, self.choice = name, index, choice
+        outputs = {f"{name}.gate": choice.experts} | ({f"{name}.shared_expert_gate": 1} if shared else {})
+        self.router = Linear(hidden, outputs, dtype=torch.float32, unadapted=[f"{name}.gate"])
+        self.experts = Experts(f"{name}.experts", choice.experts, hidden, inner)
+        self.shared = GatedMlp(f"{name}.shared_expert", hidden, shared, False) if shared else None
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        recorded = None if batch.recorded_experts is None else batch.recorded_experts[self.index]
+        own, used, weights = _Choose.apply(self.router(x, batch), batch.kernels, self.choice, recorded)
+        batch.chosen_experts[self.index] = own
+        payloads = batch.shown(self.experts.name, self.experts(x, used, batch))
+        shared = self.shared(x, batch) if self.shared else None
+        return batch.shown(f"{self.name}.fold", _Fold.apply(payloads, weights, shared, batch.kernels))

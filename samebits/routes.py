@@ -1,0 +1,53 @@
+"""Recorded experts: for each position and layer, the ids of those that the sampler used."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from samebits.errors import InvalidInputError
+
+
+@dataclass(frozen=True)
+class RouteShape:
+    layers: int
+    count: int  # of experts for each token
+    experts: int
+    routed: Sequence[int]  # the layers that have experts. What is recorded for the others is ignored.
+
+    def table(self, chosen: Mapping[int, Tensor]) -> Tensor:
+        """A batch's `chosen_experts` as [rows, layers, count]."""
+        none = torch.zeros_like(chosen[self.routed[0]]) if len(self.routed) < self.layers else None
+        return torch.stack(
+            [chosen[layer] if none is None else chosen.get(layer, none) for layer in range(self.layers)], 1
+        )
+
+
+def checked(ids: NDArray[Any], rows: int, shape: RouteShape | None) -> NDArray[np.int16]:
+    """With each row's ids in rising order."""
+    if shape is None:
+        raise InvalidInputError("routed_experts is given, but this model has no experts")
+    if ids.shape != (expected := (rows, shape.layers, shape.count)):
+        raise InvalidInputError(
+            f"routed_experts has the shape {list(ids.shape)}, but {rows} input tokens need {list(expected)}"
+        )
+    if len(shape.routed) < shape.layers:
+        ids = np.where(np.isin(range(shape.layers), shape.routed)[:, None], ids, np.arange(shape.count))
+    if ids.size and not 0 <= ids.min() <= ids.max() < shape.experts:
+        row, layer, place = np.argwhere((ids < 0) | (ids >= shape.experts))[0]
+        raise InvalidInputError(
+            f"routed_experts has the id {ids[row, layer, place]} at position {row}, layer {layer};"
+            f" the model has {shape.experts} experts"
+        )
+    ids = ids.astype(np.int16)
+    if not (ids[..., 1:] > ids[..., :-1]).all():  # our own sampler's already rise
+        ids.sort(-1)
+        for row, layer, place in np.argwhere(ids[..., 1:] == ids[..., :-1])[:1]:
+            raise InvalidInputError(
+                f"routed_experts has the id {ids[row, layer, place]} twice at position {row}, layer {layer}"
+            )
+    return ids
