@@ -27,18 +27,23 @@ def steady_seconds(step: Callable[[], object]) -> float:
 
 def main(folder: str, variant: str, length: str) -> None:
     import peft
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    config = AutoConfig.from_pretrained(folder)
     if variant != "plain":
-        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+        from liger_kernel import transformers as liger
 
         own = variant == "liger"  # the compiler does better with Liger's loss alone
-        apply_liger_kernel_to_qwen3(rope=own, rms_norm=own, swiglu=own)
+        patch = getattr(liger, f"apply_liger_kernel_to_{config.model_type.removesuffix('_text')}")
+        patch(rope=own and "3_5" not in config.model_type, rms_norm=own, swiglu=own)
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
-    model = peft.get_peft_model(
-        base, peft.LoraConfig(r=RANK, target_modules="all-linear"), autocast_adapter_dtype=False
-    ).train()
+    linear = [name for name, m in base.model.named_modules() if isinstance(m, torch.nn.Linear)]
+    experts = [name for name, weight in base.named_parameters() if ".experts." in name]
+    lora = peft.LoraConfig(
+        r=RANK, target_modules=[f"model.{name}" for name in linear], target_parameters=experts or None
+    )
+    model = peft.get_peft_model(base, lora, autocast_adapter_dtype=False).train()
     if variant == "compile":
         for layer in base.model.layers:
             layer.compile()

@@ -14,6 +14,7 @@ from samebits.stack import Server, Stack
 from samebits.synthetic import write_adapter
 from samebits_client import Rollout, ServiceClient
 
+PARTS = ["decode", "adapters", "long"]
 BATCHES, STEPS = ((1, 64), 256) if GPU else ((1, 8), 48)
 
 
@@ -41,7 +42,7 @@ class Sampler:
         """A long run less a short one, on cached prompts, so that only decode steps are left."""
         prompts = [random_tokens(context) for _ in range(batch)]
         short = min(self.seconds(prompts, 8, adapters, **settings) for _ in range(3))
-        return batch * STEPS / (self.seconds(prompts, 8 + STEPS, adapters, **settings) - short)
+        return batch * STEPS / (min(self.seconds(prompts, 8 + STEPS, adapters, **settings) for _ in range(2)) - short)
 
     def prefill(self, length: int) -> float:
         return length / min(self.seconds([random_tokens(length)], 1) for _ in range(4))
@@ -57,10 +58,7 @@ def assert_parity(service: ServiceClient, rollouts: Sequence[Rollout]) -> None:
     print(f"parity: all {sum(len(rollout.tokens) for rollout in rollouts)} checked logprobs were equal")
 
 
-def compare(stack: Stack, model: Path, service: ServiceClient, ours: Sampler, stock: Sampler) -> None:
-    for batch in BATCHES:
-        plain = ours.decode(batch)
-        report(f"Decode with logprobs, batch {batch}", plain, "stock SGLang", stock.decode(batch))
+def _mixed_adapters(stack: Stack, model: Path, service: ServiceClient, ours: Sampler) -> None:
     digests = [
         service.upload_adapter(write_adapter(stack.folder / f"adapter {i}", model, RANK, i, ["layers"]))
         for i in range(8)
@@ -72,13 +70,18 @@ def compare(stack: Stack, model: Path, service: ServiceClient, ours: Sampler, st
             await client.upload(digest, (stack.folder / f"adapter {i}" / "adapter_model.safetensors").read_bytes())
 
     asyncio.run(send())
-    report(
-        f"The same with 8 adapters and top-p, batch {batch}",
-        ours.decode(batch, 128, digests, top_p=0.9),
-        "ours without",
-        plain,
-    )
-    if GPU:
+    mixed, plain = ours.decode(BATCHES[1], 128, digests, top_p=0.9), ours.decode(BATCHES[1])
+    report(f"Decode with 8 adapters and top-p, batch {BATCHES[1]}", mixed, "ours without", plain)
+
+
+def compare(
+    parts: Sequence[str], stack: Stack, model: Path, service: ServiceClient, ours: Sampler, stock: Sampler
+) -> None:
+    for batch in BATCHES if "decode" in parts else ():
+        report(f"Decode with logprobs, batch {batch}", ours.decode(batch), "stock SGLang", stock.decode(batch))
+    if "adapters" in parts:
+        _mixed_adapters(stack, model, service, ours)
+    if GPU and "long" in parts:
         report("Prefill of 8,192 tokens", ours.prefill(8192), "stock SGLang", stock.prefill(8192))
         report("Decode at a context of 16,384", ours.decode(1, 16384), "stock SGLang", stock.decode(1, 16384))
     assert_parity(service, ours.rollouts)

@@ -1,6 +1,6 @@
 """Training and sampling throughput through the real services, beside the peers in the same run, with parity asserted.
 
-On a GPU the model has Qwen3-8B's geometry and random weights. On a CPU it is SmolLM2-135M.
+On a GPU the model has a published geometry and random weights. On a CPU it is SmolLM2-135M.
 """
 
 import argparse
@@ -19,10 +19,11 @@ from common import GPU
 from samebits.hub import model_folder
 from samebits.sglang_plugin.launcher import environment
 from samebits.stack import Server, Stack, wait_for
-from samebits.synthetic import QWEN3_8B, write_checkpoint
+from samebits.synthetic import QWEN3_5_35B_A3B, QWEN3_8B, QWEN3_30B_A3B, write_checkpoint
 from samebits_client import ServiceClient
 
-PARTS = ["gate", "training", "sampling", "growth"]
+PARTS = ["gate", "training", *sampling.PARTS, "growth"]
+GEOMETRIES = {"qwen3-8b": QWEN3_8B, "qwen3-30b-a3b": QWEN3_30B_A3B, "qwen3.5-35b-a3b": QWEN3_5_35B_A3B}
 
 
 def gate(sampler: Server, model: Path, which: str) -> None:
@@ -37,11 +38,11 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
     with Stack() as stack:
         flags = ["--", "--skip-tokenizer-init", "--max-total-tokens", 32768 if GPU else 8192]
         if GPU:
-            flags += ["--mem-fraction-static", 0.95, "--max-running-requests", 64]
+            flags += ["--mem-fraction-static", 0.95, "--max-running-requests", 64, "--max-mamba-cache-size", 400]
             flags += ["--cuda-graph-bs-decode", *sampling.BATCHES]
         sampler = stack.start("sampler", model, *flags)
         trainer = stack.start("trainer", model, "--sampler", sampler.url, "--token-budget", training.TOKENS)
-        if "sampling" in parts:
+        if sampled := [part for part in sampling.PARTS if part in parts]:
             command = [str(Path(__file__).with_name("stock_sglang.py"))]
             wait_for(
                 stock := stack.start("sampler", model, *flags, env=environment(str(stack.folder)), command=command)
@@ -54,12 +55,14 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
                 gate(sampler, model, which)
         figures = training.step(trainer) if "training" in parts else None
         print("| Work | samebits | Peer | Ratio |\n|---|---|---|---|")
-        if "sampling" in parts:
-            sampling.compare(stack, model, ServiceClient(trainer.address), *map(sampling.Sampler, (sampler, stock)))
+        if sampled:
+            sampling.compare(
+                sampled, stack, model, ServiceClient(trainer.address), *map(sampling.Sampler, (sampler, stock))
+            )
             stock.child.stop()
         if "growth" in parts:
             sampler.child.stop()
-            if figures or "sampling" in parts:  # a peak never falls, so this needs a trainer that has done nothing
+            if figures or sampled:  # a peak never falls, so this needs a trainer that has done nothing
                 trainer.child.stop()
                 wait_for(trainer := stack.start("trainer", model, "--token-budget", training.TOKENS))
             training.growth(trainer)
@@ -71,12 +74,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=training.PEERS, default=peers, help="the trainer's peers")
+    parser.add_argument("--geometry", choices=GEOMETRIES, default="qwen3-8b", help="on a GPU")
+    parser.add_argument("--layers", type=int, help="fewer than the geometry's, so that three servers fit one GPU")
     arguments = parser.parse_args()
     device = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} {platform.machine()} cores"
     print(device, "torch", torch.__version__)
     with Stack() as stack:
         small = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        model = write_checkpoint(stack.folder / "model", QWEN3_8B) if GPU else model_folder(small)
+        config = GEOMETRIES[arguments.geometry]
+        config = {**config, "num_hidden_layers": arguments.layers or config["num_hidden_layers"]}
+        model = write_checkpoint(stack.folder / "model", config) if GPU else model_folder(small)
+        torch.cuda.empty_cache()
         if figures := measure(model, arguments.parts):
             for variant in arguments.peers:
                 training.beside_peer(model, variant, *figures)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 
 from common import GPU, NOISE, peak_gib, random_tokens, report
 from peer_trainer import RANK, SEQUENCES, median_seconds, steady_seconds
@@ -52,6 +53,25 @@ def _seconds(sessions: Sequence[TrainingClient], data: list[Datum], loss: str = 
     return median_seconds(call, *counts)
 
 
+def _replay(session: TrainingClient, trainer: Server, data: list[Datum]) -> None:
+    """The same call with recorded experts and without, in turns."""
+    service = ServiceClient(trainer.address)
+    if not any(".experts." in site for site in service.get_model_info().sites):
+        return
+    sampler, params = (
+        session.save_weights_and_get_sampling_client(),
+        SamplingParams(max_tokens=1, return_routed_experts=True),
+    )
+    rollouts = [sampler.sample(datum.model_input, 1, params).result().sequences[0] for datum in data]
+    routed = [datum.with_inputs(routed_experts=r.routed_experts) for datum, r in zip(data, rollouts, strict=True)]
+    assert session.forward(routed, "cross_entropy").result().metrics["differing_experts:sum"] == 0
+    times = [
+        steady_seconds(lambda each=each: session.forward_backward(each, "cross_entropy").result())
+        for each in (data, routed) * 3
+    ]
+    report("A call with routing replay", 1000 * median(times[1::2]), "without", 1000 * median(times[::2]), "ms")
+
+
 def step(trainer: Server) -> tuple[float, float]:
     """A call's seconds, and the peak memory."""
     session, data = _session(trainer), _supervised(SEQUENCES)
@@ -63,6 +83,7 @@ def step(trainer: Server) -> tuple[float, float]:
         publishing.append(median_seconds(session.save_weights_and_get_sampling_client, 1, 0))
     print(f"forward and backward: {TOKENS / seconds:,.0f} tokens/s in {memory:.1f} GiB")
     print(f"publishing a rank-{RANK} adapter until it serves: {sorted(publishing)[1]:.2f} s")
+    _replay(session, trainer, data)
     session.close()
     return seconds, memory
 
@@ -92,9 +113,7 @@ def growth(trainer: Server) -> None:
 
 def beside_peer(model: Path, variant: str, seconds: float, memory: float) -> None:
     command = [sys.executable, Path(__file__).with_name("peer_trainer.py"), model, variant, str(LENGTH)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as peer:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
         theirs, their_memory = float(peer.stdout.readline()), peak_gib(peer.pid)
     report(f"Forward and backward, {SEQUENCES} x {LENGTH} tokens", TOKENS / seconds, PEERS[variant], TOKENS / theirs)
     report("Its peak memory", memory, PEERS[variant], their_memory, "GiB")

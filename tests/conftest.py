@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +22,8 @@ settings.load_profile("seeded")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+
+sys.modules["fla"] = None  # transformers would hand its GPU kernels the CPU tensors of our references
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for the servers, which share a few cores
 

@@ -1,4 +1,4 @@
-"""`python tests/record.py [FOLDER]` records rollouts from SGLang on this machine, for test_recorded.py to verify.
+"""`python tests/record.py [FOLDER [MODEL...]]` records rollouts from SGLang here, for test_recorded.py to verify.
 
 The committed ones are from a Hopper GPU. Record again only for a new arithmetic version, and keep the old files.
 """
@@ -23,6 +23,7 @@ MODELS = {
     "qwen3-wide": {**tiny.QWEN3, **WIDE, "attention_bias": False},  # wide enough for cuBLAS
     "qwen2-yarn": tiny.CONFIGS["qwen2-yarn"],
     "llama3": tiny.CONFIGS["llama3"],
+    **tiny.SPARSE,
 }
 
 
@@ -31,11 +32,15 @@ def write_model(name, folder):
     return model, write_adapter(folder / f"{name} adapter", model, rank=20)
 
 
-def requests():
+def requests(routed):
     """Base and adapter in one batch, with each setting. The first rollout crosses an attention cut."""
     prompts = [[(37 * i + 11 * n) % 300 for i in range(length)] for n, length in enumerate([505, 1, 9, 60, 20, 33])]
     return [
-        Request(prompt, SamplingParams(max_tokens=16, seed=n, ignore_eos=True, **SETTINGS[n]), adapter)
+        Request(
+            prompt,
+            SamplingParams(max_tokens=16, seed=n, ignore_eos=True, return_routed_experts=routed, **SETTINGS[n]),
+            adapter,
+        )
         for adapter in ("", "recorded")
         for n, prompt in enumerate(prompts)
     ]
@@ -44,13 +49,15 @@ def requests():
 if __name__ == "__main__":
     with Stack() as stack:
         samplers = {}
-        for name in MODELS:
+        for name in sys.argv[2:] or MODELS:
             model, adapter = write_model(name, stack.folder)
-            flags = ["--max-total-tokens", 4096, "--cuda-graph-bs-decode", 16]
+            flags = ["--max-total-tokens", 4096, "--cuda-graph-bs-decode", 16, "--max-mamba-cache-size", 99]
             samplers[name] = stack.start("sampler", model, "--adapter", f"recorded={adapter}", "--", *flags)
         wait_for(*samplers.values())
         for name, sampler in samplers.items():
-            rollouts = [answer.rollout for answer in asyncio.run(SamplerClient(sampler.url).generate(requests()))]
+            rollouts = [
+                answer.rollout for answer in asyncio.run(SamplerClient(sampler.url).generate(requests("moe" in name)))
+            ]
             file = f"{name}.{rollouts[0].fingerprint.accumulator}.v{rules.VERSION}.jsonl"
             lines = (json.dumps(rollout.to_json(), separators=(",", ":")) + "\n" for rollout in rollouts)
             Path(sys.argv[1] if sys.argv[1:] else FOLDER, file).write_text("".join(lines))

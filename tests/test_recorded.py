@@ -31,6 +31,7 @@ def test_gpu_rollouts_verify_on_a_cpu(name, tmp_path):
     replayer = Replayer(program, lambda _: adapters.read(folder, program))
     verdict = ReplayResult(replayer.replay(rollouts)).verdict
     assert (verdict.outcome, verdict.tokens_compared, verdict.draws_checked) == (Outcome.PARITY, 192, 192)
+    assert (verdict.routes_compared > 2000) == ("moe" in name)
     assert len({(r.adapter_digest, r.sampling.top_p < 1) for r in rollouts}) == 4
     native = replayer.replay([replace(r, fingerprint=None) for r in rollouts[1:6]])
     assert ReplayResult(native).verdict.tokens_differing > 20  # the emulation is what makes them equal

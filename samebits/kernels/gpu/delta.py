@@ -10,13 +10,14 @@ from torch import Tensor
 
 from samebits.kernels import rules
 from samebits.kernels.gpu.rowwise import power_of_two
-from samebits.kernels.gpu.scalar import CHAINED, exp, follow, log, pairwise, reciprocal, sigmoid
+from samebits.kernels.gpu.scalar import CHAINED, exp, follow, log, pairwise, prefetch, reciprocal, sigmoid
 from samebits.kernels.interface import Delta, Sequences, States
 
 EPS, _LANES = tl.constexpr(rules.DELTA_EPS), tl.constexpr(rules.DELTA_LANES)
 GATES = tl.constexpr(4)  # for each row and head: beta, the decay, its logarithm, and a spare
 ROWS = 16  # of a block of the convolution. At least as many as its taps: only a sequence's first block reads the past.
-_RECURRENCE = (32, 4)  # value columns and warps of a program
+_AHEAD = tl.constexpr(8)  # tokens that the recurrence asks the cache for before it needs them
+_RECURRENCE = (16, 2)  # value columns and warps of a program
 
 
 def geometry(d: Delta) -> tuple[int, ...]:
@@ -98,7 +99,7 @@ def _prepare(
     """Fill `mixed` with the queries, keys and values, and `gates`. Move the stored windows on."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     WIDTH: tl.constexpr = CHANNELS + HEADS * (V + 2)
-    follow()
+    follow(BRIEF=starts is None)
     sequence, part = tl.program_id(0), tl.program_id(2)
     begin, length = extent(starts, sequence)
     if tl.program_id(1) * BM >= length:
@@ -142,7 +143,7 @@ def _lanes(row: tl.tensor, inside: tl.tensor, K: tl.constexpr) -> tl.tensor:
     i = tl.arange(0, _LANES)[None, :]
     tiles: tl.tuple = ()
     for first in tl.static_range(0, K, _LANES):
-        tiles += (tl.load(row + first + i, inside & (first + i < K), 0.0),)
+        tiles += (tl.load(row + first + i, (first + i < K) & inside, 0.0),)
     return tiles
 
 
@@ -154,19 +155,20 @@ def _put(row: tl.tensor, tiles: tl.tensor, inside: tl.tensor, K: tl.constexpr) -
 
 
 @triton.jit
-def _token(
-    places: tl.tensor, t: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr
-) -> tl.tensor:
+def _token(places: tl.tensor, t: tl.tensor, CHANNELS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr) -> tl.tensor:
     queries, keys, values, gates, inside = places
     at, gates = t.to(tl.int64) * CHANNELS, gates + t * HEADS * GATES
-    value = tl.load(values + at, inside & live, 0.0)
-    return (
-        _lanes(queries + at, live, K),
-        _lanes(keys + at, live, K),
-        value,
-        tl.load(gates, live),
-        tl.load(gates + 1, live),
-    )
+    value = tl.load(values + at, inside, 0.0)
+    return _lanes(queries + at, True, K), _lanes(keys + at, True, K), value, tl.load(gates), tl.load(gates + 1)
+
+
+@triton.jit
+def _total(lanes: tl.tensor) -> tl.tensor:
+    """`pairwise` in every lane. A result of another shape would draw the state into a slow layout."""
+    cube = tl.reshape(lanes, (lanes.shape[0], 2, 2, 2, 2))
+    for axis in tl.static_range(4, 0, -1):
+        cube = tl.broadcast_to(tl.sum(cube, axis, keep_dims=True), cube.shape)
+    return tl.reshape(cube, lanes.shape)
 
 
 @triton.jit
@@ -177,7 +179,7 @@ def _step(state: tl.tensor, token: tl.tensor) -> tl.tensor:
     for j in tl.static_range(len(state)):
         faded += (state[j] * decay,)
         known = tl.fma(faded[j], keys[j].to(tl.float32), known)
-    change = (value.to(tl.float32) - pairwise(known)) * beta
+    change = (value.to(tl.float32) - _total(known)) * beta
     state, read = (), tl.zeros(known.shape, tl.float32)
     for j in tl.static_range(len(faded)):
         state += (tl.fma(keys[j].to(tl.float32), change, faded[j]),)
@@ -205,7 +207,7 @@ def _recur(
 ) -> None:
     """A program holds BV of one head's value columns in registers. It loads each token while it works on the last."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
-    follow()
+    follow(BRIEF=starts is None)
     sequence, head = tl.program_id(0), tl.program_id(2)
     begin, length = extent(starts, sequence)
     v = tl.program_id(1) * BV + tl.arange(0, BV)[:, None]
@@ -219,9 +221,17 @@ def _recur(
     values = mixed + begin * CHANNELS + 2 * KEY_HEADS * K + head * V + v
     places = queries, queries + KEY_HEADS * K, values, gates + (begin * HEADS + head) * GATES, v < V
     out += (begin * HEADS + head) * V + v
-    token = _token(places, length * 0, length > 0, CHANNELS, HEADS, K)
+    token = _token(places, length * 0, CHANNELS, HEADS, K)
+    i = tl.arange(0, 32)  # each thread asks for one piece of a token
+    pieces = tl.where(i < 24, i // 12 * KEY_HEADS * K + tl.minimum(i % 12 * 16, K - 1), 0)
+    pieces = tl.where(
+        i < 24, queries + pieces, mixed + begin * CHANNELS + 2 * KEY_HEADS * K + head * V + tl.program_id(1) * BV
+    )
     for t in range(1, length + 1):
-        following = _token(places, length * 0 + t, t < length, CHANNELS, HEADS, K)
+        ahead = tl.minimum(t + _AHEAD, length - 1).to(tl.int64)
+        prefetch(pieces + ahead * CHANNELS)
+        prefetch(places[3] + ahead * HEADS * GATES)
+        following = _token(places, tl.minimum(t, length - 1), CHANNELS, HEADS, K)
         state, read = _step(state, token)
         tl.store(out, read.to(tl.bfloat16), v < V)
         token, out = following, out + HEADS * V

@@ -1,6 +1,7 @@
 """Matrix products: Triton for few rows, and cuBLAS without split-K for many. Both walk K once, in order."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -48,7 +49,12 @@ _TILES = {
     64: (Tile(64, 32, 128, 4, 6), Tile(64, 64, 128, 4, 6), Tile(64, 128, 64, 4, 5)),
     256: (Tile(64, 128, 128, 4, 4), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 8, 4)),
 }
-_EXPERT_TILES = [Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 8, 3)]
+_EXPERT_TILES = {  # by the most pairs that an expert has on average
+    0.25: Tile(16, 64, 256, 4, 3),
+    16: Tile(16, 128, 128, 4, 3),
+    64: Tile(64, 128, 64, 4, 4),
+    math.inf: Tile(128, 256, 64, 8, 3),
+}
 
 
 def choose_tile(rows: int, columns: int, depth: int) -> Tile:
@@ -66,7 +72,7 @@ def expert_tile(pairs: int, experts: int, columns: int, depth: int) -> Tile:
         return Tile(height, 128, 32, 4, 2)
     if columns <= 128:
         return Tile(height, 32, 128, 4, 4)
-    return _EXPERT_TILES[(pairs > 16 * experts) + (pairs > 64 * experts)]
+    return next(tile for most, tile in _EXPERT_TILES.items() if pairs <= most * experts)
 
 
 def row_plan(rows: int, height: int, assignment: Assignment | None) -> tuple[int, tuple[Any, ...]]:

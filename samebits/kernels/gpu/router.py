@@ -155,6 +155,7 @@ class TableRouter:
         joint = rows <= _FEW_ROWS or assignment is not None
         if assignment:
             first = expert_tile(rows, len(weight), columns, depth)
+            first = first._replace(columns=min(first.columns, 128))
             second = second._replace(rows=min(first.rows, 64))
         out = x.new_empty(rows, columns, dtype=dtype) if joint else self._kernels.product(x, weight, bias, dtype=dtype)
         low, shares = x.new_empty(rows, self._width), 1 if assignment else -(-_RANKS_AT_ONCE // first.columns)

@@ -30,6 +30,12 @@ def follow(BRIEF: tl.constexpr = True) -> None:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    if _CHAINS:
+        tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def _scaled_exp2(f: tl.tensor, rounded: tl.tensor) -> tl.tensor:
     p = tl.fma(tl.fma(tl.fma(tl.fma(tl.fma(f, _E6, _E5), f, _E4), f, _E3), f, _E2), f, _E1)
     return tl.fma(p, f, 1.0) * (rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
