@@ -46,6 +46,8 @@ def main(folder: str, variant: str, length: str) -> None:
     model = peft.get_peft_model(base, lora, autocast_adapter_dtype=False).train()
     if variant == "compile":
         for layer in base.model.layers:
+            if experts:  # PEFT gives them a new class in each pass, which the compiler would compile again each time
+                layer.mlp.experts.forward = torch.compiler.disable(layer.mlp.experts.forward)
             layer.compile()
     tokens = torch.randint(base.config.vocab_size, (SEQUENCES, int(length)), device=device)
 

@@ -38,7 +38,7 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
     with Stack() as stack:
         flags = ["--", "--skip-tokenizer-init", "--max-total-tokens", 32768 if GPU else 8192]
         if GPU:
-            flags += ["--mem-fraction-static", 0.95, "--max-running-requests", 64, "--max-mamba-cache-size", 400]
+            flags += ["--mem-fraction-static", 0.95, "--max-running-requests", 64, "--max-mamba-cache-size", 330]
             flags += ["--cuda-graph-bs-decode", *sampling.BATCHES]
         sampler = stack.start("sampler", model, *flags)
         trainer = stack.start("trainer", model, "--sampler", sampler.url, "--token-budget", training.TOKENS)

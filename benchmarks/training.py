@@ -114,6 +114,10 @@ def growth(trainer: Server) -> None:
 def beside_peer(model: Path, variant: str, seconds: float, memory: float) -> None:
     command = [sys.executable, Path(__file__).with_name("peer_trainer.py"), model, variant, str(LENGTH)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-        theirs, their_memory = float(peer.stdout.readline()), peak_gib(peer.pid)
+        line, their_memory = peer.stdout.readline(), peak_gib(peer.pid)
+    if not line:
+        print(f"The peer '{variant}' failed.")
+        return
+    theirs = float(line)
     report(f"Forward and backward, {SEQUENCES} x {LENGTH} tokens", TOKENS / seconds, PEERS[variant], TOKENS / theirs)
     report("Its peak memory", memory, PEERS[variant], their_memory, "GiB")

@@ -1,5 +1,6 @@
 """Mixtures of experts and Gated DeltaNet: against transformers, through real servers, and with routing replay."""
 
+import copy
 import json
 from dataclasses import replace
 from types import SimpleNamespace
@@ -176,7 +177,9 @@ def served(request):
     if GPU:
         flags += ["--cuda-graph-bs-decode", 1, 24, "--max-running-requests", 24, "--max-mamba-cache-size", 200]
     with Stack() as stack:
-        model = write_checkpoint(stack.folder / "model", tiny.SPARSE[name])
+        config = copy.deepcopy(tiny.SPARSE[name])
+        config.get("text_config", config)["num_hidden_layers"] = 4  # unlike the experts of a token
+        model = write_checkpoint(stack.folder / "model", config)
         sampler = stack.start("sampler", model, "--", *flags)
         trainer = stack.start("trainer", model, "--sampler", sampler.url, "--token-budget", 256)
         parity = stack.start("parity", model, "--sampler", sampler.url)
@@ -241,9 +244,9 @@ def test_recorded_experts_are_used_compared_and_never_padded(served, tmp_path):
         return
     (rollout,) = asked.result().sequences
     routes = rollout.routed_experts
-    assert routes.shape == (28, 3, 3)
+    assert routes.shape == (28, 4, 3)
     wrong = routes.astype(int)
-    wrong[11, 2, 0] = min(set(range(7)) - set(routes[11, 2].tolist()))
+    wrong[11, 3, 0] = min(set(range(7)) - set(routes[11, 3].tolist()))
     shuffled, changed = (replace(rollout, routed_experts=each) for each in (routes[..., ::-1], wrong))
     data = [shuffled.to_datum(), replace(rollout, routed_experts=None).to_datum(), changed.to_datum()]
     output = session.forward(data, "cross_entropy").result()
@@ -255,11 +258,11 @@ def test_recorded_experts_are_used_compared_and_never_padded(served, tmp_path):
     (file := tmp_path / "rollouts").write_text("\n".join(json.dumps(r.to_json()) for r in (shuffled, changed)))
     result = samebits("verify", file, "--parity", served.parity.address)
     assert result.returncode == 1 and result.stdout.startswith("ROUTING MISMATCH"), result.stdout + result.stderr
-    assert "1 differ" in result.stdout and "rollout 1, position 11, layer 2: recorded experts" in result.stdout
+    assert "1 differ" in result.stdout and "rollout 1, position 11, layer 3: recorded experts" in result.stdout
 
     beyond, twice = wrong.copy(), wrong.copy()
     beyond[4, 0, 1], twice[5, 2, 1] = 7, twice[5, 2, 0]
-    bad = {"shape [27, 3, 3]": routes[1:], "shape [28, 2, 3]": routes[:, 1:], "id 7 at position 4, layer 0": beyond}
+    bad = {"shape [27, 4, 3]": routes[1:], "shape [28, 3, 3]": routes[:, 1:], "id 7 at position 4, layer 0": beyond}
     for words, each in (bad | {"twice at position 5, layer 2": twice, "id -1 at": wrong * 0 - 1}).items():
         with refused("INVALID_ARGUMENT", "datum 0: routed_experts", words):
             session.forward([data[0].with_inputs(routed_experts=each)], "cross_entropy").result()

@@ -76,7 +76,7 @@ class ExactModel(nn.Module):
         batch.tap = digests = Digests() if notes.asking(fb.sampling_info, DIGESTS) else None
         hidden = self.model(batch)
         if self.model.routing and (capturer := get_global_experts_capturer()) and capturer.device_cache:
-            capturer.capture(slice(None), self.model.routing.table(batch.chosen_experts))  # all layers in one copy
+            capturer.device_cache.capture(slice(None), self.model.routing.table(batch.chosen_experts))  # all layers
 
         last = hidden if starts is None else hidden[starts[1:] - 1]
         output = LogitsProcessorOutput(next_token_logits=self._logits(last, by_request))
