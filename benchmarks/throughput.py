@@ -22,7 +22,7 @@ from samebits.stack import Server, Stack, wait_for
 from samebits.synthetic import QWEN3_5_35B_A3B, QWEN3_8B, QWEN3_30B_A3B, write_checkpoint
 from samebits_client import ServiceClient
 
-PARTS = ["gate", "training", *sampling.PARTS, "growth"]
+PARTS = ["gate", "training", "publish", *sampling.PARTS, "growth"]
 GEOMETRIES = {"qwen3-8b": QWEN3_8B, "qwen3-30b-a3b": QWEN3_30B_A3B, "qwen3.5-35b-a3b": QWEN3_5_35B_A3B}
 
 
@@ -40,8 +40,9 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
         if GPU:
             flags += ["--mem-fraction-static", 0.95, "--max-running-requests", 64, "--max-mamba-cache-size", 330]
             flags += ["--cuda-graph-bs-decode", *sampling.BATCHES]
-        sampler = stack.start("sampler", model, *flags)
-        trainer = stack.start("trainer", model, "--sampler", sampler.url, "--token-budget", training.TOKENS)
+        samplers = [stack.start("sampler", model, *flags)] if set(parts) - {"training", "growth"} else []
+        urls = [f"--sampler={sampler.url}" for sampler in samplers]
+        trainer = stack.start("trainer", model, *urls, "--token-budget", training.TOKENS)
         if sampled := [part for part in sampling.PARTS if part in parts]:
             command = [str(Path(__file__).with_name("stock_sglang.py"))]
             wait_for(
@@ -49,21 +50,23 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
             )
             if "lacks its compiled kernels" in stock.log.read_text():
                 print("This stock SGLang lacks FlashAttention-3, FlashInfer and its compiled kernels.")
-        wait_for(sampler, trainer)
+        wait_for(*samplers, trainer)
         if "gate" in parts:
             for which in ("first", "second"):  # on a GPU, the first compiles kernels on both sides
-                gate(sampler, model, which)
+                gate(samplers[0], model, which)
         figures = training.step(trainer) if "training" in parts else None
         print("| Work | samebits | Peer | Ratio |\n|---|---|---|---|")
+        if "publish" in parts:
+            training.publish(trainer)
         if sampled:
             sampling.compare(
-                sampled, stack, model, ServiceClient(trainer.address), *map(sampling.Sampler, (sampler, stock))
+                sampled, stack, model, ServiceClient(trainer.address), *map(sampling.Sampler, (*samplers, stock))
             )
             stock.child.stop()
         if "growth" in parts:
-            sampler.child.stop()
-            if figures or sampled:  # a peak never falls, so this needs a trainer that has done nothing
-                trainer.child.stop()
+            if parts != ["growth"]:  # a peak never falls, so this needs a trainer that has done nothing
+                for server in (*samplers, trainer):
+                    server.child.stop()
                 wait_for(trainer := stack.start("trainer", model, "--token-budget", training.TOKENS))
             training.growth(trainer)
         return figures

@@ -76,16 +76,22 @@ def step(trainer: Server) -> tuple[float, float]:
     """A call's seconds, and the peak memory."""
     session, data = _session(trainer), _supervised(SEQUENCES)
     seconds = steady_seconds(lambda: session.forward_backward(data, "cross_entropy").result())
-    memory, publishing = peak_gib(trainer.workers[0].pid), []
+    memory = peak_gib(trainer.workers[0].pid)
+    print(f"forward and backward: {TOKENS / seconds:,.0f} tokens/s in {memory:.1f} GiB")
+    session.close()
+    return seconds, memory
+
+
+def publish(trainer: Server) -> None:
+    """And, for a mixture of experts, routing replay."""
+    session, data, publishing = _session(trainer), _supervised(SEQUENCES), []
     for _ in range(3):
         session.forward_backward(data[:1], "cross_entropy")
         session.optim_step(AdamParams()).result()
         publishing.append(median_seconds(session.save_weights_and_get_sampling_client, 1, 0))
-    print(f"forward and backward: {TOKENS / seconds:,.0f} tokens/s in {memory:.1f} GiB")
     print(f"publishing a rank-{RANK} adapter until it serves: {sorted(publishing)[1]:.2f} s")
     _replay(session, trainer, data)
     session.close()
-    return seconds, memory
 
 
 def growth(trainer: Server) -> None:
