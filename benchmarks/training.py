@@ -26,11 +26,11 @@ def _supervised(count: int, length: int = LENGTH) -> list[Datum]:
     return [Datum(ModelInput.from_ints(tokens[:-1]), {"target_tokens": tokens[1:]}) for tokens in sequences]
 
 
-def _ragged(tokens: int) -> list[Datum]:
+def _ragged(tokens: int, shortest: int = 8) -> list[Datum]:
     """RL datums of log-normal lengths, three quarters of each under top-p. Tokens and logprobs are made up."""
     data, params = [], SamplingParams(temperature=0.8, top_p=0.95)
     while tokens:
-        length = min(int(NOISE.lognormvariate(-1, 0.8) * LENGTH) + 8, TOKENS, tokens)
+        length = min(int(NOISE.lognormvariate(-1, 0.8) * LENGTH) + shortest, TOKENS, tokens)
         prompt, output = random_tokens(length // 4 + 1), random_tokens(length - length // 4)
         data.append(Rollout(prompt, output, [-9.0] * len(output), params).to_datum(NOISE.gauss(0, 1)))
         tokens -= length
@@ -101,7 +101,7 @@ def growth(trainer: Server) -> None:
     report("Ten times the datums", 1000 * tenfold, "one call", 1000 * once, "ms")
     report("Its peak memory", peak_gib(pid), "before", memory, "GiB")
 
-    _seconds([session], _ragged(2 * TOKENS), "importance_sampling", 1, 0)  # compiles the top-p search
+    _seconds([session], _ragged(2 * TOKENS) + _ragged(TOKENS, TOKENS), "importance_sampling", 1, 0)  # compiles kernels
     ragged = _seconds([session], _ragged(10 * TOKENS), "importance_sampling", 1, 0)
     report("A ragged RL batch, of lengths not seen before", 10 * TOKENS / ragged, "uniform", 10 * TOKENS / tenfold)
 
