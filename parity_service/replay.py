@@ -12,7 +12,7 @@ import torch
 from parity_service.judge import compare, with_routes
 from parity_service.scorer import Scorer
 from samebits import routes
-from samebits.adapters import Adapter
+from samebits.adapters import Version
 from samebits.batch import TOKEN_BUDGETS, pack
 from samebits.errors import UnsupportedError
 from samebits.parallel.ranks import Tensors
@@ -33,7 +33,7 @@ class Replayer:
     def __init__(
         self,
         program: Program,
-        find_adapter: Callable[[str], Adapter],
+        find_adapter: Callable[[str], Version],
         token_budget: int | None = None,
         scorer: Scorer | None = None,
     ) -> None:

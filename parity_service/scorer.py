@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from samebits import head
-from samebits.adapters import Adapter
-from samebits.batch import Batch
+from samebits import adapters, head
+from samebits.batch import Batch, Replaced
 from samebits.digests import Digests, row_digests
 from samebits.kernels import select
 from samebits.kernels.interface import Factors, Kernels
@@ -32,7 +31,11 @@ class Scorer(Worker):
         return own if accumulator in ("", own.accumulator) else select(own.device, accumulator)
 
     def load(self, tensors: Tensors, digest: str, settings: dict[str, Any]) -> None:
-        lora = Adapter.from_message(tensors, **settings).products(self.program.model.sites, self.program.kernels.device)
+        # Full weights are large, so only the latest stay.
+        self.adapters = {key: each for key, each in self.adapters.items() if not isinstance(each, Replaced)}
+        lora = adapters.from_message(tensors, settings, self.program).products(
+            self.program.model, self.program.kernels.device
+        )
         self._shards.group.numbers(0)  # every rank had room for it
         self.adapters = dict([*self.adapters.items(), (digest, lora)][-_ADAPTERS:])
 
@@ -69,8 +72,10 @@ class Scorer(Worker):
         hidden, of_logits, kept = self.program.model(batch)[rows], [], []
         for chunk in head.chunks(len(rows), vocabulary, kernels.device):
             logits = group.gather(own.logits(kernels, hidden[chunk])[0], sizes(vocabulary, group.size), 1)
-            distribution = kernels.distribution(logits, head.row_sampling(tensors["sampling"][chunk], kernels.device))
             of_logits.append(row_digests(logits))
-            kept.append(kernels.logprobs(logits, distribution, None).isfinite().sum(1))
+            logits, sampling = own.contract.temper(
+                logits, head.row_sampling(tensors["sampling"][chunk], kernels.device)
+            )
+            kept.append(kernels.logprobs(logits, kernels.distribution(logits, sampling), None).isfinite().sum(1))
         digests.add_logits(rows, torch.cat(of_logits))
         return dict(zip(digests.operations, digests.table().T, strict=True)) | {"kept": torch.cat(kept).cpu()}

@@ -16,17 +16,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from samebits import full_weights
 from samebits.checkpoint import in_threads, json_digest, tensor_digest
 from samebits.errors import InvalidInputError, UnsupportedError
+from samebits.full_weights import FORMAT_VERSION, FullWeights
 from samebits.hub import parse_json, read_bytes
 from samebits.kernels.interface import RANK_STEP, Factors
 from samebits.layers import Site
+from samebits.models.base import LanguageModel
 from samebits.parallel.group import cut
 from samebits.program import Program
 from samebits.tensor_files import text_name
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 
-FORMAT_VERSION = 1
 KINDS = ("lora_A", "lora_B")
 Block = tuple[Any, slice, slice]
 _KEY = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|base_layer)\.weight")
@@ -76,18 +78,16 @@ class Adapter:
         )
 
     def to_bytes(self, base_model: str) -> bytes:
-        """adapter_model.safetensors. It holds the config too, so that one file can travel."""
         tensors = {}
         for site, (a, b) in self.factors.items():
             pair = (a, b) if a.dim() == 2 else (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
             for kind, x in zip(KINDS, pair, strict=True):
                 tensors[f"base_model.model.{_peft_module(site, self.factors)}.{kind}.weight"] = x.contiguous()
-        about = {"format": "pt", "samebits_version": str(FORMAT_VERSION), "adapter_config": self.config(base_model)}
-        return safetensors.torch.save(tensors, about)
+        return full_weights.packed(tensors, self.config(base_model))
 
-    def products(self, sites: Mapping[str, Site], device: torch.device) -> dict[str, Factors]:
+    def products(self, model: LanguageModel, device: torch.device) -> dict[str, Factors]:
         """The factors of each product that has an adapted site, of the sites and rows that this rank holds."""
-        adapted = {name: site for name, site in sites.items() if name in self.factors}
+        adapted = {name: site for name, site in model.sites.items() if name in self.factors}
         products = blank_products(adapted, self.rank, self.scale, device)
         for site, a_block, b_block in blocks(adapted, self.rank):
             a, b = self.factors[site.name]
@@ -98,6 +98,8 @@ class Adapter:
             )
             held = cut(site.held) if site.experts else slice(None)
             products[site.product].a[a_block], products[site.product].b[b_block] = a[held], own[held]
+        for layer in model.products:
+            products |= layer.routed(products[layer.name]) if layer.name in products else {}
         return products
 
     def message(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -112,6 +114,15 @@ class Adapter:
         sites = [key.removesuffix(".lora_A") for key in tensors if key.endswith(".lora_A")]
         pairs = {site: (tensors[f"{site}.lora_A"], tensors[f"{site}.lora_B"]) for site in sites}
         return Adapter(rank, alpha, pairs, rank_stabilised)
+
+
+Version = Adapter | FullWeights  # what an adapter's digest can name
+
+
+def from_message(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], program: Program) -> Version:
+    if "components" in settings:
+        return FullWeights.from_message(tensors, settings["components"], program)
+    return Adapter.from_message(tensors, **settings)
 
 
 def _peft_module(site: str, adapted: Collection[str]) -> str:
@@ -191,7 +202,7 @@ def _tensors(weights: bytes | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")]).get("__metadata__") or {}
 
 
-def parse(weights: bytes | Path, config: str | bytes | None, program: Program) -> Adapter:
+def parse(weights: bytes | Path, config: str | bytes | None, program: Program) -> Version:
     """Check a PEFT adapter against the model. Without `config`, the weights must be from `Adapter.to_bytes`."""
     try:
         tensors, about = _tensors(weights)
@@ -200,6 +211,8 @@ def parse(weights: bytes | Path, config: str | bytes | None, program: Program) -
     if (version := about.get("samebits_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UnsupportedError(f"the adapter has format version {version}; this release reads {FORMAT_VERSION}")
     settings = parse_json(config or about.get("adapter_config", ""), CONFIG_FILE)
+    if settings.get("peft_type") == full_weights.KIND:
+        return full_weights.parse(tensors, settings, program)
     (rank, alpha, stabilised), sites = _settings(settings), _sites_by_module(settings, program)
 
     found: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -227,7 +240,7 @@ def parse(weights: bytes | Path, config: str | bytes | None, program: Program) -
 
 
 def _is_base(tensor: Tensor, program: Program) -> bool:
-    return tensor_digest(tensor) in program.tensor_digests.values()
+    return tensor.dim() == 2 and tensor.numel() > 0 and tensor_digest(tensor) in program.tensor_digests.values()
 
 
 def _checked(tensors: Mapping[str, Tensor], site: str, kind: str, shape: tuple[int, int]) -> Tensor:
@@ -244,7 +257,7 @@ def _checked(tensors: Mapping[str, Tensor], site: str, kind: str, shape: tuple[i
     return factor
 
 
-def read(path: Path, program: Program) -> Adapter:
+def read(path: Path, program: Program) -> Version:
     """A PEFT folder, or one file from `Adapter.to_bytes`."""
     if path.is_file():
         return parse(path, None, program)

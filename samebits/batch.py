@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.interface import Factors, Kernels, Router, Sequences, States, sent
+from samebits.kernels.quantised import Matrix
 
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}  # the default size of a micro-batch
 
@@ -17,6 +18,14 @@ class Routing:
 
     router: Router
     slots: Tensor  # int32 [rows]
+
+
+class Replaced(dict[str, Factors]):
+    """No LoRA terms, but other weights for the named products. `leaves` collect their float32 gradients."""
+
+    def __init__(self, matrices: Mapping[str, Matrix], leaves: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        self.matrices, self.leaves = matrices, leaves or {}
 
 
 Lora = Mapping[str, Factors] | Routing  # a mapping is one adapter for all rows, by product name
@@ -36,9 +45,11 @@ class Batch:
 
     def __init__(self, kernels: Kernels, tokens: Tensor, sequences: Sequences, lora: Lora, cache: Cache | None = None):
         self.kernels, self.tokens, self.sequences, self.lora, self.cache = kernels, tokens, sequences, lora, cache
+        self.rows = slice(None)  # those of the sequences' rows that it has the tokens of
         self.tap: Callable[[str, Tensor], None] | None = None  # for diagnosis: it is shown each operation's output
         self.recorded_experts: Tensor | None = None  # int32 [layers, rows, count], or -1: to use in place of the best
         self.chosen_experts: dict[int, Tensor] = {}  # by layer: the best, as the pass found them
+        self.selections: dict[int, Tensor] = {}  # by layer: its indexer's choice, which later layers may share
 
     def shown(self, operation: str, output: Tensor) -> Tensor:
         if self.tap:

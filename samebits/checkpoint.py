@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,20 +15,27 @@ from torch import Tensor, nn
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.hub import INDEX_FILE, model_folder, read_json
 from samebits.kernels import rules
-from samebits.layers import Stored
+from samebits.kernels.quantised import Matrix, widened
+from samebits.layers import Product
 from samebits.models import FAMILIES
 from samebits.models.base import LanguageModel
 from samebits.parallel.group import Group, cut, sizes
-from samebits.tensor_files import TensorFiles, text_name
+from samebits.stored import Stored, pieces
+from samebits.tensor_files import FLOATS, INTEGERS, TensorFiles, text_name
 
 T = TypeVar("T")
 
 
-def tensor_digest(tensor: Tensor) -> str:
-    """SHA-256 of a tensor's shape and bf16 bytes."""
-    digest = hashlib.sha256(repr(list(tensor.shape)).encode())
-    digest.update(tensor.detach().to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().data)
+def values_digest(shape: Sequence[int], read: Callable[[slice], Matrix], dtype: torch.dtype = torch.bfloat16) -> str:
+    """SHA-256 of a tensor's shape, and of its values' bytes in that type. `read` gives some of its rows."""
+    digest = hashlib.sha256(repr(list(shape)).encode())
+    for rows in pieces(shape, range(shape[0])):
+        digest.update(widened(read(cut(rows))).detach().to("cpu", dtype).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def tensor_digest(tensor: Matrix) -> str:
+    return values_digest(tensor.shape, tensor.__getitem__)
 
 
 def in_threads(job: Callable[[str], T], names: Collection[str]) -> dict[str, T]:
@@ -49,6 +57,23 @@ def tensor_shapes(model: nn.Module) -> dict[str, list[int]]:
     return {name: shape for layer in _stored(model) for name, shape in layer.shapes.items()}
 
 
+def tensor_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
+    """The types that the model rounds them to."""
+    return {name: layer.dtype for layer in _stored(model) for name in layer.shapes}
+
+
+def _fp8_block(settings: Any) -> list[int]:
+    match settings:
+        case None:
+            return []
+        case {"quant_method": "fp8", "weight_block_size": [int(height), 32 | 64 | 128 as width]} if height > 0:
+            return [height, width]
+    raise UnsupportedError(
+        "this quantization_config is not supported; it needs the quant_method fp8, and a weight_block_size that is"
+        " 32, 64 or 128 wide"
+    )
+
+
 class Checkpoint:
     """A model folder. `name` is a hub name or a path. With `head_only`, only the LM head's file is fetched and read."""
 
@@ -56,8 +81,14 @@ class Checkpoint:
         self.folder, self.head_only = model_folder(name, ()) if head_only else model_folder(name), head_only
         self.config = read_config(self.folder)
         self.family: str = self.config.model_type.removesuffix("_text")
-        files = TensorFiles(self._weight_files(name))
-        self._shapes, self.tensor = files.shapes, files.read
+        self._kind = FAMILIES[self.config.model_type]
+        self._rename = partial(self._kind.tensor_name, self.config)
+        block = _fp8_block(read_json(self.folder / "config.json").get("quantization_config") or None)
+        self.files = TensorFiles(self._weight_files(name), self._rename, block)
+        self._shapes = self.files.shapes
+
+    def tensor(self, name: str, *part: slice) -> Tensor:
+        return widened(self.files.read(name, part))
 
     def _weight_files(self, name: str) -> list[Path]:
         single, index = "model.safetensors", self.folder / INDEX_FILE
@@ -65,8 +96,8 @@ class Checkpoint:
             read_json(index).get("weight_map", {}) if index.exists() and not (self.folder / single).exists() else {}
         )
         if self.head_only:
-            head = FAMILIES[self.config.model_type](self.config, torch.device("cpu")).lm_head.shapes
-            places = {tensor: file for tensor, file in places.items() if text_name(tensor) in head}
+            head = self._kind(self.config, torch.device("meta")).lm_head.shapes
+            places = {tensor: file for tensor, file in places.items() if self._rename(text_name(tensor)) in head}
             model_folder(name, list(places.values()) or [single])
         if not places and not (self.folder / single).exists():
             raise UnsupportedError(f"{self.folder} has no {single} or {INDEX_FILE}; only safetensors are read")
@@ -82,8 +113,15 @@ class Checkpoint:
 
     def build(self, device: torch.device) -> LanguageModel:
         """The model, without weights, after checking that the files hold just what it needs."""
-        model = FAMILIES[self.config.model_type](self.config, device)
+        model = self._kind(self.config, device)
         wanted = tensor_shapes(self.part(model))
+        for name, dtype in tensor_dtypes(self.part(model)).items():
+            kinds = FLOATS if dtype.is_floating_point else INTEGERS
+            if self.files.kinds.get(name, kinds[0]) not in kinds and name not in self.files.encodings:
+                raise UnsupportedError(
+                    f"{self.folder}: {name} is {self.files.kinds[name]}, not {'/'.join(kinds)},"
+                    " and has no scales that quantization_config explains"
+                )
         for name, shape in wanted.items():
             if self._shapes.get(name) != shape:
                 found = f"has shape {self._shapes[name]}" if name in self._shapes else "is missing"
@@ -96,27 +134,27 @@ class Checkpoint:
                     )
             elif not name.endswith("rotary_emb.inv_freq"):
                 raise UnsupportedError(f"{self.folder}: the tensor {name} has no place in a {self.family} model")
+        if not self.head_only:
+            model.check(self.tensor)
+        for layer in (each for each in model.layers.modules() if isinstance(each, Product)):
+            encoding, *others = {self.files.encodings.get(name) for name in layer.tensors}
+            if encoding and not others:  # a product of differently stored tensors is held in bf16, with the same bits
+                layer.quantise(encoding)
         return model
 
     def load(self, model: nn.Module, device: torch.device) -> None:
-        """Fill the weights. Only the rows that this rank holds are read: a narrowed layer's, or a DTensor's."""
+        """Fill the weights that this rank holds."""
         model.to_empty(device=device)
-        for layer, attribute in ((each, name) for each in _stored(model) for name in each.sources):
-            weight = getattr(layer, attribute)
-            local, start = weight, 0  # of each source, in local rows
-            if mesh := getattr(weight, "device_mesh", None):
-                local, start = weight.to_local(), -mesh.get_local_rank() * -(-len(weight) // mesh.size())
-            for name, rows in layer.sources[attribute]:
-                first, last = max(start, 0), min(start + len(rows), len(local))
-                if first < last:
-                    own = cut(rows[first - start : last - start])
-                    parts = [self.tensor(name, own, cut(run)) for run in layer.within]
-                    local.detach()[first:last].copy_(torch.cat(parts, 1) if parts else self.tensor(name, own))
-                start += len(rows)
+        for layer in _stored(model):
+            layer.load(self.files.read)
 
-    def digests(self, names: Sequence[str], group: Group, device: torch.device) -> dict[str, str]:
+    def digests(self, dtypes: Mapping[str, torch.dtype], group: Group, device: torch.device) -> dict[str, str]:
         """File layout and stored precision do not change a tensor's digest. Each rank reads some of the tensors."""
-        own = in_threads(lambda name: tensor_digest(self.tensor(name)), names[cut(group.own(len(names)))])
+        names = list(dtypes)
+        own = in_threads(
+            lambda name: values_digest(self._shapes[name], partial(self.tensor, name), dtypes[name]),
+            names[cut(group.own(len(names)))],
+        )
         if group.alone:
             return own
         rows = torch.tensor([list(bytes.fromhex(digest)) for digest in own.values()], dtype=torch.uint8, device=device)
@@ -132,8 +170,6 @@ def read_config(folder: Path) -> Any:
     if not isinstance(kind, str) or kind not in FAMILIES or set(architectures) - {FAMILIES[kind].architectures[kind]}:
         named = f"{', '.join(map(str, architectures))} (model_type '{kind}')".lstrip()
         raise UnsupportedError(f"the architecture {named} is not supported; the supported ones are {supported}")
-    if raw.get("quantization_config"):
-        raise UnsupportedError("quantization_config is not supported; use the unquantised checkpoint")
 
     import transformers  # slow to import, and not needed to refuse
 

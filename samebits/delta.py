@@ -9,8 +9,9 @@ from torch.autograd import Function
 
 from samebits.batch import Batch
 from samebits.kernels.interface import Delta
-from samebits.layers import Branch, Linear, Share, Table, scaled, share_heads
+from samebits.layers import Branch, Linear, Share, scaled, share_heads
 from samebits.parallel.group import cut
+from samebits.stored import Table
 
 
 @dataclass(frozen=True)

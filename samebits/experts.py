@@ -1,23 +1,25 @@
 """The one mixture-of-experts layer. A *pair* is a row with one of its experts; pairs are numbered row by row."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.nn import functional
 
-from samebits import ops
+from samebits import formulas, ops
 from samebits.batch import Batch
 from samebits.errors import UnsupportedError
 from samebits.kernels import rules
-from samebits.kernels.interface import Assignment, Choice, Kernels
-from samebits.layers import Branch, GatedMlp, Linear, Share, Site, Stored
+from samebits.kernels.interface import Assignment, Choice, FunctionName, Kernels
+from samebits.layers import Branch, GatedMlp, Linear, Product, Share, Site, clamped
 from samebits.parallel.group import span
+from samebits.stored import Table
 
 
-class ExpertLinear(Stored):
+class ExpertLinear(Product):
     """One matrix for each expert, under one name. `blocks` are the sizes of its parts, such as gate and up."""
 
     def __init__(self, name: str, experts: int, inputs: int, blocks: Sequence[int]) -> None:
@@ -25,28 +27,32 @@ class ExpertLinear(Stored):
         self.name = self.label = name
         self._blocks, self.outputs = blocks, sum(blocks)
         self.weight = self._declare("weight", {name: [experts]}, self.outputs, inputs)
-        self.sites = [
-            Site(name, name, inputs, self.outputs, [range(self.outputs)], 0, self.outputs, experts, range(experts))
-        ]
+        self._site = Site(
+            name, name, inputs, self.outputs, [range(self.outputs)], 0, self.outputs, experts, range(experts)
+        )
+
+    @property
+    def sites(self) -> list[Site]:
+        return [self._site]
 
     def hold(self, experts: range) -> None:
         super().narrow([experts])
-        self.sites = [replace(self.sites[0], held=experts)]
+        self._site = replace(self._site, held=experts)
 
     def narrow(self, kept: Sequence[range]) -> None:
         """Hold these rows of each block, for every expert."""
         self.within = self._shifted(self._blocks, kept)
-        self.weight = nn.Parameter(self.weight[:, : sum(map(len, kept))].clone(), False)
-        self.sites = [replace(self.sites[0], rows=self.within, product_outputs=self.weight.shape[1])]
+        self._shrink("weight", slice(None), slice(sum(map(len, kept))))
+        self._site = replace(self._site, rows=self.within, product_outputs=self.weight.shape[1])
 
     def forward(self, x: Tensor, batch: Batch, assignment: Assignment, gated: bool = False) -> Tensor:
-        return ops.linear(batch, self.name, x, self.weight, None, gated, assignment)
+        return ops.linear(batch, self.name, x, self.matrix, None, gated, assignment)
 
 
 class Experts(Branch):
-    def __init__(self, name: str, count: int, hidden: int, inner: int) -> None:
+    def __init__(self, name: str, count: int, hidden: int, inner: int, limit: float | None) -> None:
         super().__init__()
-        self.name, self.count, self.most_shares = name, count, inner
+        self.name, self.count, self.most_shares, self._limit = name, count, inner, limit
         self.first = ExpertLinear(f"{name}.gate_up_proj", count, hidden, [inner, inner])
         self.second = ExpertLinear(f"{name}.down_proj", count, inner, [hidden])
 
@@ -57,7 +63,7 @@ class Experts(Branch):
     def forward(self, x: Tensor, ids: Tensor, batch: Batch) -> Tensor:
         """Each pair's payload, as [rows, experts of a row, size]."""
         assignment = batch.kernels.assign(ids, len(self.first.weight))
-        gate_up = self.first(x, batch, assignment)
+        gate_up = clamped(self.first(x, batch, assignment), self._limit)
         inner = gate_up if gate_up.requires_grad else batch.kernels.swiglu(gate_up)
         return self.second(inner, batch, assignment, gate_up.requires_grad).unflatten(0, ids.shape)
 
@@ -103,25 +109,68 @@ class _Fold(Function):
         return grad_payloads, torch.cat([grad_weights, last], 1), grad_shared[:, 0], None
 
 
-class Mixture(nn.Module):
-    """`index` is its layer. With `shared` columns it has a shared expert, whose gate is the router's last output."""
+@dataclass(frozen=True)
+class Affinity:
+    """A router whose weights are no softmax. It chooses by them plus a bias, or else by a table of so many tokens."""
 
-    def __init__(self, name: str, index: int, hidden: int, inner: int, choice: Choice, shared: int = 0) -> None:
+    functions: Sequence[FunctionName]  # of a score
+    scale: float
+    tokens: int = 0
+
+
+class Mixture(nn.Module):
+    """`index` is its layer. With `shared` columns it has a shared expert.
+
+    That one's weight is 1 under an `affinity`, and else comes from the router's last output.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        index: int,
+        hidden: int,
+        inner: int,
+        choice: Choice,
+        shared: int = 0,
+        affinity: Affinity | None = None,
+        limit: float | None = None,
+    ) -> None:
         super().__init__()
         if not 0 < choice.count <= choice.experts <= rules.MAX_EXPERTS:
             raise UnsupportedError(
                 f"choosing {choice.count} of {choice.experts} experts (at most {rules.MAX_EXPERTS}) is not supported"
             )
-        self.name, self.index, self.choice = name, index, choice
-        outputs = {f"{name}.gate": choice.experts} | ({f"{name}.shared_expert_gate": 1} if shared else {})
-        self.router = Linear(hidden, outputs, dtype=torch.float32, unadapted=[f"{name}.gate"])
-        self.experts = Experts(f"{name}.experts", choice.experts, hidden, inner)
-        self.shared = GatedMlp(f"{name}.shared_expert", hidden, shared, False) if shared else None
+        self.name, self.index, self.choice, self._affinity = name, index, choice, affinity
+        gates = {f"{name}.shared_expert_gate": 1} if shared and not affinity else {}
+        self.router = Linear(
+            hidden, {f"{name}.gate": choice.experts} | gates, dtype=torch.float32, unadapted=[f"{name}.gate"]
+        )
+        self.experts = Experts(f"{name}.experts", choice.experts, hidden, inner, limit)
+        stem = "shared_experts" if affinity else "shared_expert"
+        self.shared = GatedMlp(f"{name}.{stem}", hidden, shared, False, limit) if shared else None
+        self.table = self.bias = None
+        if affinity and affinity.tokens:
+            self.table = Table(f"{name}.gate.tid2eid", affinity.tokens, choice.count, dtype=torch.int32)
+        elif affinity:
+            self.bias = Table(f"{name}.gate.e_score_correction_bias", choice.experts, dtype=torch.float32)
+
+    def _choose(self, scores: Tensor, batch: Batch) -> Sequence[Tensor]:
+        recorded = None if batch.recorded_experts is None else batch.recorded_experts[self.index]
+        if not self._affinity:
+            return _Choose.apply(scores, batch.kernels, self.choice, recorded)
+        scores = formulas.apply(batch.kernels, scores, *self._affinity.functions)
+        if self.table:
+            own = self.table.weight[batch.tokens].sort()[0]
+        elif self.bias:
+            own = batch.kernels.choose(scores.detach() + self.bias.weight, self.choice, None)[0]
+        used = own if recorded is None else own.where(recorded < 0, recorded)
+        weights = scores.gather(1, used.long())
+        if self.choice.normalised:
+            weights = weights / (formulas.pairwise(weights) + rules.AFFINITY_EPS)
+        return own, used, functional.pad(weights * self._affinity.scale, (0, int(bool(self.shared))), value=1)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        recorded = None if batch.recorded_experts is None else batch.recorded_experts[self.index]
-        own, used, weights = _Choose.apply(self.router(x, batch), batch.kernels, self.choice, recorded)
-        batch.chosen_experts[self.index] = own
+        batch.chosen_experts[self.index], used, weights = self._choose(self.router(x, batch), batch)
         payloads = batch.shown(self.experts.name, self.experts(x, used, batch))
         shared = self.shared(x, batch) if self.shared else None
         return batch.shown(f"{self.name}.fold", _Fold.apply(payloads, weights, shared, batch.kernels))

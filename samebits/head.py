@@ -1,7 +1,7 @@
 """The one head, behind one autograd boundary. It works through rows in chunks, and never holds all their logits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from samebits import ops
+from samebits.contract import Contract
 from samebits.kernels.interface import Distribution, Factors, Kernels, RowSampling, sent
 from samebits.parallel.group import ALONE
 from samebits.parallel.shards import Rows, Shards, Softmax, check_geometry
@@ -24,12 +25,15 @@ class Head:
 
     weight: Tensor
     factors: Factors | None = None
-    dtype: torch.dtype = torch.float32  # what the family rounds its logits to
+    contract: Contract = field(default_factory=Contract)
 
     def logits(self, kernels: Kernels, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         """As float32, with LoRA's low-rank activations."""
-        logits, low = ops.affine(kernels, hidden, self.weight, None, self.factors, self.dtype)
+        logits, low = ops.affine(kernels, hidden, self.weight, None, self.factors, self.contract.logits)
         return logits.float(), low
+
+    def hidden_gradient(self, kernels: Kernels, grad: Tensor, grad_low: Tensor | None) -> Tensor:
+        return ops.input_gradient(kernels, grad, grad_low, self.weight, self.factors, self.contract.gradient)
 
 
 @dataclass(frozen=True)
@@ -158,15 +162,15 @@ class _Head(Function):
         drawn = query.tokens.new_empty(0 if query.draws is None else len(hidden))
         distributions: list[tuple[slice, Distribution]] = []
         early = ctx.needs_input_grad[0] and not (trained or query.plain or query.teacher)
-        directions = torch.empty_like(hidden) if early else None
+        directions = torch.empty_like(hidden, dtype=head.contract.gradient) if early else None
         for rows in chunks(len(hidden), max(softmax.widths), hidden.device):
             logits, tokens = head.logits(kernels, hidden[rows])[0], query.tokens[rows]
             if query.plain:
                 plain[rows] = softmax.logprobs(logits, _plain(softmax, logits), tokens)
             if query.teacher is not None:
                 divergence[rows] = _divergence(softmax, logits, query.teacher, rows)[0]
-            logits = _restricted(logits, query, rows, softmax.ids)
-            distributions.append((rows, distribution := softmax.distribution(logits, query.sampling[rows])))
+            logits, sampling = head.contract.temper(_restricted(logits, query, rows, softmax.ids), query.sampling[rows])
+            distributions.append((rows, distribution := softmax.distribution(logits, sampling)))
             logprobs[rows] = softmax.logprobs(logits, distribution, tokens)
             if query.entropy:
                 own = torch.special.entr(kernels.logprobs(logits, distribution, None).exp_()).sum(-1)
@@ -174,9 +178,10 @@ class _Head(Function):
             if query.draws is not None:
                 drawn[rows] = softmax.draw(logits, distribution, query.draws[0][rows], query.draws[1][rows])
             if directions is not None:
-                slopes = softmax.logprobs_backward(torch.ones_like(logprobs[rows]), logits, distribution, tokens)
+                slopes = head.contract.slopes(torch.ones_like(logprobs[rows]), query.sampling[rows])
+                slopes = softmax.logprobs_backward(slopes, logits, distribution, tokens)
                 grad_low = ops.low_gradient(kernels, slopes, head.factors)
-                directions[rows] = ops.input_gradient(kernels, slopes, grad_low, head.weight, head.factors)
+                directions[rows] = head.hidden_gradient(kernels, slopes, grad_low)
                 del slopes
             del logits  # before the next chunk's are made
         results = tuple(map(softmax.own_rows, (logprobs, plain, divergence, entropy, drawn)))
@@ -191,15 +196,15 @@ class _Head(Function):
         kernels, (hidden, directions) = softmax.kernels, ctx.saved_tensors
         grad = grad.masked_fill(outside, 0)
         if directions is not None:
-            return torch.mul(directions, grad[:, None], out=torch.empty_like(directions)), None, None, None
-        grad = softmax.all_rows(grad)
+            return torch.mul(directions, grad[:, None], out=torch.empty_like(directions)).bfloat16(), None, None, None
+        grad = head.contract.slopes(softmax.all_rows(grad), query.sampling)
         grad_plain = softmax.all_rows(grad_plain.contiguous()) if query.plain else grad_plain
         grad_divergence = softmax.all_rows(grad_divergence) if query.teacher else grad_divergence
-        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        grad_hidden = torch.empty_like(hidden, dtype=head.contract.gradient) if ctx.needs_input_grad[0] else None
         totals = [leaf.new_zeros(leaf.shape) for leaf in ops.leaves(head.factors)]
         for rows, distribution in distributions:
             (logits, low), tokens = head.logits(kernels, hidden[rows]), query.tokens[rows]
-            kept = _restricted(logits, query, rows, softmax.ids)
+            kept = head.contract.temper(_restricted(logits, query, rows, softmax.ids), query.sampling[rows])[0]
             result = softmax.logprobs_backward(grad[rows], kept, distribution, tokens)
             if query.plain:
                 result += softmax.logprobs_backward(grad_plain[rows], logits, _plain(softmax, logits), tokens)
@@ -208,10 +213,10 @@ class _Head(Function):
             del logits, kept
             grad_low = ops.low_gradient(kernels, result, head.factors)
             if grad_hidden is not None:
-                grad_hidden[rows] = ops.input_gradient(kernels, result, grad_low, head.weight, head.factors)
+                grad_hidden[rows] = head.hidden_gradient(kernels, result, grad_low)
             if totals:
                 torch._foreach_add_(totals, list(ops.factor_gradients(kernels, result, grad_low, hidden[rows], low)))
-        return None if grad_hidden is None else softmax.own_sums(grad_hidden), None, None, None, *totals
+        return None if grad_hidden is None else softmax.own_sums(grad_hidden).bfloat16(), None, None, None, *totals
 
 
 def score(kernels: Kernels, hidden: Tensor, head: Head, query: Query, shards: Shards | None = None) -> Scores:

@@ -1,8 +1,8 @@
 """The layers that model families are composed of. Each is told its Hugging Face name."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any, ClassVar
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from samebits import ops
 from samebits.batch import Batch
-from samebits.kernels.interface import Heads
-from samebits.parallel.group import cut, span
+from samebits.kernels.interface import Factors, Heads, Kernels
+from samebits.parallel.group import span
+from samebits.stored import Stored, Table
 
 
 @dataclass(frozen=True)
@@ -33,48 +34,24 @@ class Site:
         return (*each, rank, self.inputs), (*each, self.outputs, rank)
 
 
-class Stored(nn.Module):
-    """A layer with weights. Each is stacked from its `sources`: runs of rows of the checkpoint's tensors."""
+class Product(Stored):
+    """A layer that multiplies by its weight."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.shapes: dict[str, list[int]] = {}  # of those tensors
-        self.sources: dict[str, list[tuple[str, range]]] = {}
-        self.within: Sequence[range] = ()  # the runs that it holds of their second dimension, if not all
+    name: str
+    label: str  # for diagnosis
+    outputs: int
+    routed_names: Sequence[str] = ()  # of the products that it runs as, if not as itself
 
-    @staticmethod
-    def _shifted(blocks: Sequence[int], kept: Iterable[range]) -> list[range]:
-        return [
-            range(first + rows.start, first + rows.stop)
-            for first, rows in zip([0, *accumulate(blocks)], kept, strict=False)
-        ]
+    @property
+    def sites(self) -> list[Site]:
+        raise NotImplementedError
 
-    def _declare(self, attribute: str, tensors: Mapping[str, Sequence[int]], *width: int) -> nn.Parameter:
-        """Each tensor comes with the sizes of its blocks of rows."""
-        self.shapes |= {name: [sum(blocks), *width] for name, blocks in tensors.items()}
-        self.sources[attribute] = [
-            (name, rows) for name, blocks in tensors.items() for rows in self._shifted(blocks, map(range, blocks))
-        ]
-        return nn.Parameter(
-            torch.empty(sum(map(sum, tensors.values())), *width, dtype=torch.bfloat16, device="meta"), False
-        )
-
-    def narrow(self, kept: Sequence[range]) -> None:
-        """Hold only these rows of each block. Before loading."""
-        for attribute, sources in self.sources.items():
-            self.sources[attribute] = [(name, rows[cut(own)]) for (name, rows), own in zip(sources, kept, strict=True)]
-            setattr(self, attribute, nn.Parameter(getattr(self, attribute)[: sum(map(len, kept))].clone(), False))
+    def routed(self, factors: Factors) -> dict[str, Factors]:
+        """Its factors for each of the `routed_names`."""
+        return {}
 
 
-class Table(Stored):
-    """One tensor as it is stored, such as an embedding or a norm's gain."""
-
-    def __init__(self, tensor: str, rows: int, *width: int) -> None:
-        super().__init__()
-        self.weight = self._declare("weight", {tensor: [rows]}, *width)
-
-
-class Linear(Stored):
+class Linear(Product):
     """One product for all the sites that read the same input. Each has a size, or the sizes of its blocks.
 
     `stored_as` names a tied weight. LoRA does not reach the `unadapted` sites.
@@ -88,21 +65,26 @@ class Linear(Stored):
         stored_as: str | None = None,
         dtype: torch.dtype = torch.bfloat16,
         unadapted: Collection[str] = (),
+        suffix: str = ".weight",
     ) -> None:
         super().__init__()
         self.name, *others = sites
         self.label, self._dtype = "+".join([self.name, *(site.rpartition(".")[2] for site in others)]), dtype
         blocks = {site: [size] if isinstance(size, int) else size for site, size in sites.items()}
         self.weight = self._declare(
-            "weight", {f"{stored_as or site}.weight": each for site, each in blocks.items()}, inputs
+            "weight", {f"{stored_as or site}{suffix}": each for site, each in blocks.items()}, inputs
         )
         self.bias = self._declare("bias", {f"{site}.bias": each for site, each in blocks.items()}) if bias else None
         self.outputs = len(self.weight)
         self._names = {f"{stored_as or site}.weight": site for site in sites if site not in unadapted}
 
+    @staticmethod
+    def unadapted(inputs: int, site: str, outputs: int, dtype: torch.dtype = torch.bfloat16, **more: Any) -> "Linear":
+        return Linear(inputs, {site: outputs}, dtype=dtype, unadapted=[site], **more)
+
     @property
     def sites(self) -> list[Site]:
-        found, offset, (total, inputs) = [], 0, self.weight.shape
+        found, offset, (total, inputs) = [], 0, self.matrix.shape
         for tensor, runs in groupby(self.sources["weight"], lambda source: source[0]):
             rows = [run for _, run in runs]
             if tensor in self._names:
@@ -114,25 +96,44 @@ class Linear(Stored):
         """If this pass takes a gradient for its factors."""
         factors = batch.lora.get(self.name) if isinstance(batch.lora, Mapping) and torch.is_grad_enabled() else None
         return (
-            (self.weight, self.bias, factors) if isinstance(factors, ops.TrainableFactors) and factors.leaves else None
+            (self.matrix, self.bias, factors) if isinstance(factors, ops.TrainableFactors) and factors.leaves else None
         )
 
     def forward(self, x: Tensor, batch: Batch, gated: bool = False) -> Tensor:
         return batch.shown(
-            self.label, ops.linear(batch, self.name, x, self.weight, self.bias, gated, dtype=self._dtype)
+            self.label, ops.linear(batch, self.name, x, self.matrix, self.bias, gated, dtype=self._dtype)
         )
 
 
 class AddNorm(Table):
     """Adds a branch to the residual stream, and returns the sum and its RMSNorm."""
 
-    def __init__(self, name: str, size: int, eps: float, gain_offset: float) -> None:
+    def __init__(self, name: str, size: int, eps: float, gain_offset: float = 0.0) -> None:
         super().__init__(f"{name}.weight", size)
         self.name, self.eps, self.gain_offset = name, eps, gain_offset
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         total, normed = ops.add_norm(batch.kernels, residual, branch, self.weight, self.eps, self.gain_offset)
         return total, batch.shown(self.name, normed)
+
+
+class Norm(AddNorm):
+    """RMSNorm alone."""
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:  # type: ignore[override]
+        return super().forward(x.contiguous(), None, batch)[1]
+
+
+def unit_norm(kernels: Kernels, x: Tensor, eps: float) -> Tensor:
+    """RMSNorm without a weight, over the last dimension."""
+    return ops.add_norm(kernels, x.flatten(0, -2), None, x.new_ones(x.shape[-1]), eps)[1].view(x.shape)
+
+
+def clamped(gate_up: Tensor, limit: float | None) -> Tensor:
+    if limit is None:
+        return gate_up
+    gate, up = gate_up.chunk(2, 1)
+    return torch.cat([gate.clamp(max=limit), up.clamp(-limit, limit)], 1)
 
 
 @dataclass(frozen=True)
@@ -160,9 +161,9 @@ class Branch(nn.Module):
 
 
 class GatedMlp(Branch):
-    def __init__(self, name: str, hidden: int, inner: int, bias: bool) -> None:
+    def __init__(self, name: str, hidden: int, inner: int, bias: bool, limit: float | None = None) -> None:
         super().__init__()
-        self.name, self.most_shares = name, inner
+        self.name, self.most_shares, self._limit = name, inner, limit
         self.first = Linear(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias)
         self.second = Linear(inner, {f"{name}.down_proj": hidden}, bias)
 
@@ -172,9 +173,9 @@ class GatedMlp(Branch):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         first, second = self.first.trained(batch), self.second.trained(batch)
-        if first and second:
+        if first and second and self._limit is None:
             return ops.adapted_mlp(batch.kernels, x, first, second)
-        gate_up = self.first(x, batch)
+        gate_up = clamped(self.first(x, batch), self._limit)
         if gate_up.requires_grad:
             return self.second(gate_up, batch, gated=True)
         return self.second(batch.shown(f"{self.name}.swiglu", batch.kernels.swiglu(gate_up)), batch)

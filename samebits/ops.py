@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from samebits.batch import Batch, Lora, Routing
+from samebits.batch import Batch, Lora, Replaced, Routing
 from samebits.kernels.interface import Assignment, Factors, Heads, Kernels, Products, Sequences
+from samebits.kernels.quantised import Matrix
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class TrainableFactors(Factors):
     leaves: Sequence[Tensor]  # float32 stand-ins for a and b, which collect their gradients
 
 
-Weights = tuple[Tensor, Tensor | None, TrainableFactors]  # a product's weight, bias and factors
+Weights = tuple[Matrix, Tensor | None, TrainableFactors]  # a product's weight, bias and factors
 
 
 def leaves(factors: Factors | None) -> Sequence[Tensor]:
@@ -25,7 +26,7 @@ def leaves(factors: Factors | None) -> Sequence[Tensor]:
 
 
 def affine(
-    kernels: Products, x: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None, dtype: torch.dtype
+    kernels: Products, x: Tensor, weight: Matrix, bias: Tensor | None, factors: Factors | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
     """The product with its LoRA term and bias, and the low-rank activations."""
     out = kernels.product(x, weight, bias, dtype=dtype)
@@ -38,10 +39,15 @@ def low_gradient(kernels: Products, grad: Tensor, factors: Factors | None) -> Te
 
 
 def input_gradient(
-    kernels: Products, grad: Tensor, grad_low: Tensor | None, weight: Tensor, factors: Factors | None
+    kernels: Products,
+    grad: Tensor,
+    grad_low: Tensor | None,
+    weight: Matrix,
+    factors: Factors | None,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    term = None if factors is None or grad_low is None else kernels.matmul(grad_low, factors.a, grad.dtype)
-    return kernels.matmul(grad, weight, grad.dtype, term)
+    term = None if factors is None or grad_low is None else kernels.matmul(grad_low, factors.a, dtype)
+    return kernels.matmul(grad, weight, dtype, term)
 
 
 def factor_gradients(
@@ -61,7 +67,7 @@ class _Linear(Function):
         x: Tensor,
         kernels: Kernels,
         products: Products,
-        weights: tuple[Tensor, Tensor | None, Factors | None],
+        weights: tuple[Matrix, Tensor | None, Factors | None],
         dtype: torch.dtype,
         gated: bool,
         *trained: Tensor,
@@ -83,6 +89,8 @@ class _Linear(Function):
         if gated:
             grad_x, x = (None, kernels.swiglu(x)) if grad_x is None else kernels.swiglu_backward(grad_x, x)
         grads = factor_gradients(products, grad, grad_low, x, low) if leaves(factors) else ()
+        if factors is None and len(ctx.needs_input_grad) > 6:  # the weight itself is trained
+            grads = [products.outer(grad, x)]
         return grad_x, None, None, None, None, None, *grads
 
 
@@ -91,7 +99,7 @@ def project(
     lora: Lora,
     name: str,
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     dtype: torch.dtype,
     assignment: Assignment | None = None,
@@ -106,18 +114,30 @@ def linear(
     batch: Batch,
     name: str,
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     gated: bool = False,
     assignment: Assignment | None = None,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """With `gated`, x holds the gate and up halves and has a gradient, and the product reads their SwiGLU."""
-    kernels = batch.kernels
+    kernels, trained = batch.kernels, []
+    if isinstance(batch.lora, Replaced) and name in batch.lora.matrices:
+        weight, trained = batch.lora.matrices[name], [batch.lora.leaves[name]] if batch.lora.leaves else []
     if isinstance(batch.lora, Routing) or not torch.is_grad_enabled():
         return project(kernels, batch.lora, name, x, weight, bias, dtype, assignment)
     factors, products = batch.lora.get(name), kernels.by_expert(assignment) if assignment else kernels
-    return _Linear.apply(x, kernels, products, (weight, bias, factors), dtype, gated, *leaves(factors))
+    return _Linear.apply(x, kernels, products, (weight, bias, factors), dtype, gated, *(trained or leaves(factors)))
+
+
+def by_head(batch: Batch, name: str, x: Tensor, weight: Matrix) -> Tensor:
+    """A product with a matrix for each head of x [rows, heads, size], which runs as if the heads were experts."""
+    rows, heads, _ = x.shape
+    order, starts = (torch.arange(count, dtype=torch.int32, device=x.device) for count in (rows * heads, heads + 1))
+    assignment = Assignment(order.view(rows, heads).T.contiguous().flatten(), starts * rows)
+    return linear(batch, name, x.contiguous().flatten(0, 1), weight, None, False, assignment).unflatten(
+        0, (rows, heads)
+    )
 
 
 class _AdaptedMlp(Function):

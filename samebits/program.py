@@ -2,7 +2,8 @@
 
 from functools import cached_property
 
-from samebits.checkpoint import Checkpoint, json_digest, tensor_shapes
+from samebits import components
+from samebits.checkpoint import Checkpoint, json_digest, tensor_dtypes
 from samebits.kernels import rules
 from samebits.kernels.interface import Kernels
 from samebits.parallel.group import ALONE, Group
@@ -17,7 +18,8 @@ class Program:
         self.checkpoint = Checkpoint(name, head_only)
         self.model = self.checkpoint.build(kernels.device)
         self.sites = self.model.sites  # of the whole model
-        self._tensors = list(tensor_shapes(self.checkpoint.part(self.model)))
+        self.components = components.of(self.model)
+        self._tensors = tensor_dtypes(self.checkpoint.part(self.model))
         self.model.context_length = min(self.model.context_length, longest or self.model.context_length)
 
     def load(self, ranks: Group = ALONE) -> "Program":

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from samebits.adapters import Adapter
-from samebits.checkpoint import read_config, tensor_shapes
+from samebits.checkpoint import read_config, tensor_dtypes, tensor_shapes
 from samebits.layers import Site
 from samebits.models import FAMILIES
 from samebits.models.base import LanguageModel
@@ -79,14 +79,19 @@ def hashed(name: str, shape: Collection[int], spread: float, centre: float = 0.0
 
 def _model(folder: Path) -> LanguageModel:
     config = read_config(folder)
-    return FAMILIES[config.model_type](config, torch.device("cpu"))
+    return FAMILIES[config.model_type](config, torch.device("meta"))
 
 
-def _weight(name: str, shape: list[int], seed: int, gain_offset: float) -> Tensor:
+def _weight(name: str, shape: list[int], seed: int, model: LanguageModel) -> Tensor:
+    if name.endswith("tid2eid") and model.routing:
+        ranks = hashed(f"{seed} {name}", [shape[0], model.routing.experts], 1).argsort(stable=True)
+        return ranks[:, : shape[1]].contiguous()
+    if name.endswith(("hc.scale", "hc_scale", "hc.base", "hc_base", "sinks", "position_bias")):
+        return hashed(f"{seed} {name}", shape, 0.5, centre=name.endswith("scale"))
     if name.endswith("A_log"):  # some heads forget within a few tokens, and some remember hundreds
         return hashed(f"{seed} {name}", shape, 1.5, centre=-3)
     gain = 2 if "embed" in name or "lm_head" in name else 1
-    centre = 1.0 if "linear_attn.norm" in name else ("norm" in name) * (1 - gain_offset)
+    centre = 1.0 if "linear_attn.norm" in name else ("norm" in name and "bias" not in name) * (1 - model.gain_offset)
     return hashed(f"{seed} {name}", shape, gain / math.sqrt(shape[-1]) if len(shape) > 1 else 0.1, centre)
 
 
@@ -100,14 +105,16 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any], seed: int = 0, sha
         if shards[-1] and 2 * sum(map(math.prod, [*shards[-1].values(), shape])) > shard_bytes:
             shards.append({})
         shards[-1][name] = shape
+    dtypes = tensor_dtypes(model)
     prefix = "model.language_model." if "text_config" in config else "model."
     files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     for file, shard in zip(files if len(files) > 1 else ["model.safetensors"], shards, strict=True):
-        tensors = {
-            name.replace("model.", prefix, 1): _weight(name, shape, seed, model.gain_offset)
-            for name, shape in shard.items()
-        }
-        save_file(tensors, folder / file, {"format": "pt"})
+        tensors = {name: _weight(name, shape, seed, model) for name, shape in shard.items()}
+        for name in (name for name in shard if dtypes[name] == torch.float32):
+            tensors[name] = tensors[name].float() * (1 + 2**-12)  # which bf16 cannot hold
+        save_file(
+            {name.replace("model.", prefix, 1): x for name, x in tensors.items()}, folder / file, {"format": "pt"}
+        )
     if len(files) > 1:
         places = {
             name.replace("model.", prefix, 1): file for file, shard in zip(files, shards, strict=True) for name in shard

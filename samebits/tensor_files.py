@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -10,8 +10,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from samebits.errors import InvalidInputError, UnsupportedError
+from samebits.kernels.quantised import Encoding, Matrix, Quantised, mapped
 
-_FLOATS = ("BF16", "F16", "F32")
+FLOATS, INTEGERS = ("BF16", "F16", "F32"), ("I32", "I64")
+SCALES = "_scale_inv"  # after the name of a quantised tensor
+_BITS = {"F8_E4M3": 8, "I8": 4, "U8": 4}
+_EXPONENTS = ("F8_E8M0", "U8")
+_FP4_BLOCK = (1, 32)
 _OTHER_MODELS = ("model.visual.", "mtp.")  # the vision tower, and the draft layers for speculative decoding
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
@@ -22,21 +27,31 @@ def text_name(name: str) -> str:
 
 
 class TensorFiles:
-    """Experts that are stored one by one appear stacked, as `gate_up_proj` and `down_proj`."""
+    """Experts that are stored one by one appear stacked, as `gate_up_proj` and `down_proj`.
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    `rename` gives None for a tensor that is not to be read. `block` is that of FP8 weights, if there may be any.
+    """
+
+    def __init__(self, paths: Iterable[Path], rename: Callable[[str], str | None], block: Sequence[int] = ()) -> None:
         self.shapes: dict[str, list[int]] = {}
+        self.kinds: dict[str, str] = {}  # safetensors' names of their types
+        self.encodings: dict[str, Encoding] = {}
         self._places: dict[str, tuple[Path, str]] = {}
+        self._scales: dict[str, tuple[str, int]] = {}  # their tensor, and the rows that it covers
         self._stacks: dict[str, list[list[str]]] = {}
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    for key in (key for key in file.offset_keys() if not key.startswith(_OTHER_MODELS)):
-                        if (view := file.get_slice(key)).get_dtype() not in _FLOATS:
-                            raise UnsupportedError(f"{path}: {key} is {view.get_dtype()}, not {'/'.join(_FLOATS)}")
-                        self._places[text_name(key)], self.shapes[text_name(key)] = (path, key), view.get_shape()
+                    for key in file.offset_keys():
+                        if not key.startswith(_OTHER_MODELS) and (name := rename(text_name(key))):
+                            self._places[name], view = (path, key), file.get_slice(key)
+                            self.shapes[name], self.kinds[name] = view.get_shape(), view.get_dtype()
             except (SafetensorError, OSError) as error:
                 raise InvalidInputError(f"cannot read {path}: {error}") from error
+        for name in [name for name, kind in self.kinds.items() if kind in _BITS and block]:
+            for scales in (name + SCALES, f"{name.removesuffix('.weight')}.scale"):
+                if scales in self.shapes:
+                    self._pair(name, scales, block)
         counts: dict[str, int] = defaultdict(int)
         for match in filter(None, map(_EXPERT.fullmatch, self.shapes)):
             counts[match[1]] = max(counts[match[1]], int(match[2]) + 1)
@@ -44,23 +59,50 @@ class TensorFiles:
             for kinds in (("gate", "up"), ("down",)):
                 self._stack(f"{experts}.{'_'.join(kinds)}_proj", experts, count, kinds)
 
+    def _pair(self, name: str, scales: str, block: Sequence[int]) -> None:
+        bits, kind, found = _BITS[self.kinds[name]], self.kinds[scales], self.shapes.pop(scales)
+        if len(self.shapes[name]) < 2 or kind not in (*FLOATS, *_EXPONENTS):
+            raise UnsupportedError(f"{name} is quantised, but is no matrix, or has scales of the type {kind}")
+        (*lead, rows, columns), (height, width) = self.shapes[name], block if bits == 8 else _FP4_BLOCK
+        columns = columns * 8 // bits
+        if found != (expected := [*lead, -(-rows // height), -(-columns // width)]):
+            raise InvalidInputError(f"{scales} has shape {found}, but blocks of {height} x {width} imply {expected}")
+        self.encodings[name] = Encoding(bits, height, width, torch.float32 if kind in FLOATS else torch.bfloat16)
+        self.shapes[name], self._scales[name] = [*lead, rows, columns], (scales, rows)
+
     def _stack(self, name: str, experts: str, count: int, kinds: tuple[str, ...]) -> None:
-        self._stacks[name], shape = [], self.shapes.get(f"{experts}.0.{kinds[0]}_proj.weight", [])
+        first = f"{experts}.0.{kinds[0]}_proj.weight"
+        self._stacks[name], shape = [], self.shapes.get(first, [])
         for expert in range(count):
             self._stacks[name].append(parts := [f"{experts}.{expert}.{kind}_proj.weight" for kind in kinds])
             for part in parts:
                 if self.shapes.pop(part, None) != shape or len(shape) != 2:
                     raise InvalidInputError(f"{part} is missing, or has another shape than the other experts'")
-        self.shapes[name] = [count, len(kinds) * shape[0], shape[1]]
+                if self.encodings.get(part) != self.encodings.get(first) or self.kinds[part] != self.kinds[first]:
+                    raise InvalidInputError(f"{part} is stored in another way than the other experts'")
+        self.shapes[name], self.kinds[name] = [count, len(kinds) * shape[0], shape[1]], self.kinds[first]
+        if first in self.encodings:
+            self.encodings[name] = self.encodings[first]
 
-    def _stored(self, name: str, rows: slice = slice(None), within: slice | None = None) -> Tensor:
+    def _raw(self, name: str, part: tuple[slice, ...]) -> Tensor:
         path, key = self._places[name]
         with safe_open(path, "pt") as file:
-            return file.get_slice(key)[rows] if within is None else file.get_slice(key)[rows, within]
+            return file.get_slice(key)[part] if part else file.get_tensor(key)
 
-    def read(self, name: str, rows: slice = slice(None), within: slice | None = None) -> Tensor:
-        """Some of its first dimension, and perhaps of its second."""
-        if name not in self._stacks:
-            return self._stored(name, rows, within)
-        experts = [torch.cat(list(map(self._stored, parts))) for parts in self._stacks[name][rows]]
-        return torch.stack([expert[within or slice(None)] for expert in experts])
+    def read(self, name: str, part: tuple[slice, ...] = ()) -> Matrix:
+        """Perhaps only some of its first dimensions, but all of its columns."""
+        if name in self._stacks:
+            rows, within = (*part, slice(None), slice(None))[:2]
+            experts = [
+                mapped(lambda *x: torch.cat(x)[within], *map(self.read, own)) for own in self._stacks[name][rows]
+            ]
+            return mapped(lambda *x: torch.stack(x), *experts)
+        if not (encoding := self.encodings.get(name)):
+            return self._raw(name, part)
+        scales = self._raw(self._scales[name][0], ())
+        if scales.dtype == torch.uint8:
+            scales = scales.view(torch.float8_e8m0fnu)
+        scales = scales.float().to(encoding.scales).repeat_interleave(encoding.height, -2)
+        return Quantised(
+            self._raw(name, part).view(torch.uint8), scales[..., : self._scales[name][1], :][part], encoding
+        )

@@ -30,8 +30,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for the servers, which sh
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("slow_to_interpret") and item.callspec.params["kernels"] == "interpreted":
+            item.add_marker(pytest.mark.full)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

@@ -59,7 +59,7 @@ class Cluster:
 
     def _mount(self, pod, spec, claims):
         """Each mount path's folder here."""
-        folders, volumes = {}, {volume["name"]: volume for volume in spec["volumes"]} | dict.fromkeys(claims, {})
+        folders, volumes = {}, {volume["name"]: volume for volume in spec["volumes"]} | {claim: {} for claim in claims}
         for mount in spec["containers"][0]["volumeMounts"]:
             folders[mount["mountPath"]] = folder = self.stack.folder / pod / mount["name"]
             folder.mkdir(parents=True, exist_ok=True)

@@ -111,7 +111,7 @@ def check_layers(kernels, group, folder):
     rows = cut(group.own(len(ids)))
 
     def batch(model, own=slice(None)):
-        return Batch.packed(kernels, ids[own], lengths, adapter.products(model.sites, kernels.device))
+        return Batch.packed(kernels, ids[own], lengths, adapter.products(model, kernels.device))
 
     def trained(model, own):
         start = model.begin(given := batch(model, own))[0].requires_grad_()

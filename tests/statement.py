@@ -110,12 +110,14 @@ def rotate(x, weight, eps, angles):
     return bf16(np.concatenate([fma(first, cos, -(second * sin)), fma(second, cos, first * sin), rest], -1))
 
 
-def attend(q, keys, values, accumulator):
+def attend(q, keys, values, accumulator, sinks=None):
     """Queries [heads, size] at one position, which see all of `keys` and `values` [positions, size]."""
     scale = F(1 / np.log(2) / np.sqrt(q.shape[1]))
     values = np.concatenate([values, np.ones((len(values), 1), F)], 1)
     lowest, zeros = np.full((len(q), 1), -(2.0**100), F), np.zeros((len(q), values.shape[1]), F)
     top, sums = lowest, zeros
+    if sinks is not None:
+        top, sums = sinks[:, None], zeros + (np.arange(values.shape[1]) == values.shape[1] - 1)
     for cut in range(0, len(keys), 512):
         m, piece = lowest, zeros
         for first in range(cut, min(cut + 512, len(keys)), 64):
@@ -202,3 +204,51 @@ def delta(x, key_heads, heads, key_size, size, taps, a_log, dt_bias):
         state = fma(k[:, None], change[..., None], state)
         outputs.append(along_key(state, q))
     return bf16(outputs)
+
+
+def index(queries, weights, keys, accumulator):
+    """One row's score for each key."""
+    return pairwise_sum(np.maximum(accumulate(queries, keys, accumulator), F(0)) * weights[:, None])
+
+
+def dequantised(codes, scales, bits, width):
+    """`scales` has a row for each row."""
+    codes = (
+        codes.astype(int) if bits == 8 else np.stack([codes % 16, codes // 16], -1).reshape(len(codes), -1).astype(int)
+    )
+    digits, bias = (3, 7) if bits == 8 else (1, 1)
+    sign, rest = np.divmod(codes, 2 ** (bits - 1))
+    exponent, fraction = np.divmod(rest, 2**digits)
+    values = (-1.0) ** sign * np.ldexp((exponent > 0) + fraction / 2**digits, np.maximum(exponent, 1) - bias)
+    return bf16(F(values) * scales[:, np.arange(codes.shape[1]) // width])
+
+
+def hyper_connection(streams, norm_weight, fn, base, scale, rounds, floor, eps, branch, accumulator):
+    """One row, as [streams, size]."""
+    n = len(streams)
+    mixes = accumulate(bf16(norm(streams.reshape(1, -1), F(1), eps)), fn, accumulator)[0]
+    inward, outward, across = np.split(mixes * np.repeat(scale, [n, n, n * n]) + base, [n, 2 * n])
+    read = bf16(pairwise_sum((sigmoid(inward) + F(floor))[:, None] * streams))
+    across = across.reshape(n, n)
+    across = exp(across - across.max(1, keepdims=True))
+    across = across / pairwise_sum(across.T)[:, None] + F(floor)
+    for turn in range(rounds):
+        if turn:
+            across = across / (pairwise_sum(across.T)[:, None] + F(floor))
+        across = across / (pairwise_sum(across) + F(floor))
+    written = branch(bf16(norm(read, norm_weight, eps)))
+    return bf16(pairwise_sum([*(across[:, :, None] * streams[:, None]), 2 * sigmoid(outward)[:, None] * written]))
+
+
+def rotate_pairs(x, angles):
+    """The last values of one row."""
+    (cos, sin), x = np.split(angles, 2), x.copy()
+    a, b = x[-len(angles) :: 2].copy(), x[-len(angles) + 1 :: 2].copy()
+    x[-len(angles) :: 2], x[-len(angles) + 1 :: 2] = a * cos - b * sin, b * cos + a * sin
+    return bf16(x)
+
+
+def compress(values, gates, weight, eps, angles):
+    """One entry, from a row for each of its tokens. The gates have their bias."""
+    masses = exp(gates - gates.max(0))
+    return rotate_pairs(bf16(norm(bf16(pairwise_sum(values * (masses / pairwise_sum(masses)))), weight, eps)), angles)

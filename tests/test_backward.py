@@ -67,6 +67,7 @@ def test_swiglu_between_two_lora_terms(kernels, rank, next_rank):
     ("query_heads", "kv_heads", "size", "normed"),
     [(4, 2, 22, True), (3, 1, 128, False), (2, 1, 48, True), (2, 1, 256, False)],
 )
+@pytest.mark.slow_to_interpret
 def test_attention(kernels, query_heads, kv_heads, size, normed, monkeypatch):
     if normed:
         monkeypatch.setattr("samebits.kernels.gpu.attention_backward._BAND", 128)

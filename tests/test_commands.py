@@ -185,6 +185,7 @@ def test_torchrun_starts_the_trainer_too(stack, model, servers, service):
     assert_gone(family)
 
 
+@pytest.mark.full
 def test_ctrl_c_leaves_no_process_of_the_demo_behind(model, tmp_path):
     demo = Child(["-m", "samebits.cli", "demo", "--model", str(model), "--steps", "1000"], log=tmp_path / "log")
     try:

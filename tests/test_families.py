@@ -1,4 +1,4 @@
-"""Mixtures of experts and Gated DeltaNet: against transformers, through real servers, and with routing replay."""
+"""The families beyond the dense ones: against transformers, through real servers, and with routing replay."""
 
 import copy
 import json
@@ -13,6 +13,7 @@ import scenario
 import tiny
 import torch
 import transformers
+from quantising import one_by_one, write_published
 from safetensors.torch import load_file, save_file
 from support import (
     assert_close,
@@ -64,22 +65,12 @@ def peer_with_routes(folder, adapter):
     return model, chosen
 
 
-def test_logprobs_and_gradients_agree_with_transformers_in_float32(family, native_kernels):
+def assert_gradients_agree(folder, adapter_folder, kernels, model, chosen, relative=0.08):
     """A near tie can go either way in bf16, so the gradient is taken with transformers' experts."""
-    folder, adapter_folder = family
-    model, chosen = peer_with_routes(folder, adapter_folder)
     weights = np.random.default_rng(0).normal(size=len(SEQUENCE) - 1).astype(np.float32)
     exact = theirs(model, SEQUENCE)
     (-exact * torch.tensor(weights)).sum().backward()
-    with torch.no_grad():
-        usual = theirs(reference(folder, torch.bfloat16, adapter_folder), SEQUENCE)
-    errors = [
-        np.median(abs(exact.detach().numpy() - np.array(x)))
-        for x in (ours(folder, SEQUENCE, adapter_folder, native_kernels), usual)
-    ]
-    assert 0 < errors[0] <= 1.1 * errors[1]
-
-    program = Program(str(folder), native_kernels).load()
+    program = Program(str(folder), kernels).load()
     adapter, loss, routing = (
         adapters.read(adapter_folder, program),
         Loss.checked("cross_entropy", {}),
@@ -91,7 +82,7 @@ def test_logprobs_and_gradients_agree_with_transformers_in_float32(family, nativ
         {"target_tokens": SEQUENCE[1:], "weights": weights},
     )
     if routing:
-        fields["routed_experts"] = np.stack([chosen.get(layer, chosen[0] * 0) for layer in range(routing.layers)], 1)
+        fields["routed_experts"] = np.stack([chosen.get(layer, chosen[2] * 0) for layer in range(routing.layers)], 1)
     datum = Datum(ModelInput.from_ints(SEQUENCE[:-1]), fields).to_proto()
     micro = MicroBatch(program, Task(factors.lora, loss), data.parse(datum, loss, data.Limits(301, 999, 0, routing)))
     micro.finish(program.model(micro.batch), {}).backward()
@@ -107,7 +98,17 @@ def test_logprobs_and_gradients_agree_with_transformers_in_float32(family, nativ
         if grad.dim() == 3:
             site = site.replace("gate_up_proj", "base_layer").removesuffix(".down_proj")
             grad = grad.flatten(0, 1) if kind == "lora_A" else grad.permute(1, 2, 0).flatten(1)
-        assert_close(grad, model.get_parameter(f"base_model.model.{site}.{kind}.default.weight").grad, 0.08)
+        assert_close(grad, model.get_parameter(f"base_model.model.{site}.{kind}.default.weight").grad, relative)
+    return exact.detach().numpy()
+
+
+def test_logprobs_and_gradients_agree_with_transformers_in_float32(family, native_kernels):
+    folder, adapter = family
+    exact = assert_gradients_agree(folder, adapter, native_kernels, *peer_with_routes(folder, adapter))
+    with torch.no_grad():
+        usual = theirs(reference(folder, torch.bfloat16, adapter), SEQUENCE)
+    errors = [np.median(abs(exact - np.array(x))) for x in (ours(folder, SEQUENCE, adapter, native_kernels), usual)]
+    assert 0 < errors[0] <= 1.1 * errors[1]
 
 
 def test_the_published_layouts_have_one_fingerprint(family, tmp_path):
@@ -118,11 +119,7 @@ def test_the_published_layouts_have_one_fingerprint(family, tmp_path):
     reference(folder, torch.bfloat16).save_pretrained(tmp_path / "text")
     tensors = load_file(file := tmp_path / "whole" / "model.safetensors")
     assert any("visual" in name for name in tensors) == ("vision_config" in config)
-    for name in [name for name in tensors if ".experts." in name and config["model_type"] == "qwen3_moe"]:
-        stem, _, last = name.rpartition(".")
-        for expert, matrix in enumerate(tensors.pop(name)):
-            for kind, part in zip(kinds := last.split("_")[:-1], matrix.chunk(len(kinds)), strict=True):
-                tensors[f"{stem}.{expert}.{kind}_proj.weight"] = part.clone()
+    tensors = one_by_one(tensors) if config["model_type"] == "qwen3_moe" else tensors
     save_file(tensors | {"mtp.fc.weight": torch.ones(2, 2)}, file, {"format": "pt"})
     again = type(whole).from_pretrained(tmp_path / "whole").state_dict()
     assert all(torch.equal(again[name], x) for name, x in whole.state_dict().items())
@@ -167,19 +164,28 @@ SERVED = {  # a GPU's sampler takes the extra buffer by itself
     "qwen3-moe": ("qwen3-moe", []),
     "qwen3.5": ("qwen3.5", []),
     "state copies": ("qwen3.5-moe", BUFFERED),
+    "glm": ("glm", []),
+    "deepseek": ("deepseek", []),
 }
 
 
-@pytest.fixture(scope="module", params=["qwen3.5-moe", *map(full, list(SERVED)[1:])])
+def checkpoint(folder, name, **changes):
+    """The frontier families are quantised, as published."""
+    if name in tiny.FRONTIER:
+        return write_published(folder, tiny.FRONTIER[name])
+    config = copy.deepcopy(tiny.SPARSE[name])
+    config.get("text_config", config).update(changes)
+    return write_checkpoint(folder, config)
+
+
+@pytest.fixture(scope="module", params=list(map(full, SERVED)))
 def served(request):
     name, flags = SERVED[request.param]
     flags = [*flags, "--chunked-prefill-size", 64, "--max-total-tokens", 16384]
     if GPU:
         flags += ["--cuda-graph-bs-decode", 1, 24, "--max-running-requests", 24, "--max-mamba-cache-size", 200]
     with Stack() as stack:
-        config = copy.deepcopy(tiny.SPARSE[name])
-        config.get("text_config", config)["num_hidden_layers"] = 4  # unlike the experts of a token
-        model = write_checkpoint(stack.folder / "model", config)
+        model = checkpoint(stack.folder / "model", name, num_hidden_layers=4)  # unlike the experts of a token
         sampler = stack.start("sampler", model, "--", *flags)
         trainer = stack.start("trainer", model, "--sampler", sampler.url, "--token-budget", 256)
         parity = stack.start("parity", model, "--sampler", sampler.url)
@@ -187,7 +193,7 @@ def served(request):
         wait_for(sampler, trainer, parity)
         clients = {"service": ServiceClient(trainer.address), "replayer": ParityClient(parity.address)}
         yield SimpleNamespace(
-            routed="moe" in name,
+            routed=name != "qwen3.5",
             sampler=sampler,
             trainer=trainer,
             parity=parity,
@@ -261,8 +267,8 @@ def test_recorded_experts_are_used_compared_and_never_padded(served, tmp_path):
     assert "1 differ" in result.stdout and "rollout 1, position 11, layer 3: recorded experts" in result.stdout
 
     beyond, twice = wrong.copy(), wrong.copy()
-    beyond[4, 0, 1], twice[5, 2, 1] = 7, twice[5, 2, 0]
-    bad = {"shape [27, 4, 3]": routes[1:], "shape [28, 3, 3]": routes[:, 1:], "id 7 at position 4, layer 0": beyond}
+    beyond[4, 2, 1], twice[5, 2, 1] = 7, twice[5, 2, 0]
+    bad = {"shape [27, 4, 3]": routes[1:], "shape [28, 3, 3]": routes[:, 1:], "id 7 at position 4, layer 2": beyond}
     for words, each in (bad | {"twice at position 5, layer 2": twice, "id -1 at": wrong * 0 - 1}).items():
         with refused("INVALID_ARGUMENT", "datum 0: routed_experts", words):
             session.forward([data[0].with_inputs(routed_experts=each)], "cross_entropy").result()
@@ -289,24 +295,29 @@ def test_a_dense_model_refuses_recorded_experts(model):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("qwen3.5-moe", "--cp 2 --ep 2"),
+        full("qwen3.5-moe", "--cp 2 --ep 2"),
         full("qwen3.5-moe", "--pp 2 --cp 2 --ep 2 --head-shards 2"),
         full("qwen3.5-moe", "--ranks 3 --cp 3 --ep 3"),
         full("qwen3-moe", "--ranks 4 --ep 2"),
         full("qwen3-moe", "--pp 3"),
         full("qwen3.5", "--pp 2 --cp 2"),
+        *(
+            full(name, f"{each} --cp 2 --head-shards 2")
+            for name in tiny.FRONTIER
+            for each in ("--pp 2", "--ranks 4 --ep 2")
+        ),
     ],
 )
 def test_layouts_keep_their_bits(name, layout):
     with Stack() as stack:
-        model = write_checkpoint(stack.folder / "model", tiny.SPARSE[name])
+        model = checkpoint(stack.folder / "model", name)
         pair = [stack.start("trainer", model, "--token-budget", 64, *CPU, *flags) for flags in ([], layout.split())]
         folder, clients = write_adapter(stack.folder / "adapter", model, 5), [ServiceClient(s.address) for s in pair]
         wait_for(*pair)
         sessions = [c.create_lora_training_client(adapter_digest=c.upload_adapter(folder), seed=0) for c in clients]
         ragged = [rich(seed, length) for seed, length in enumerate((40, 1, 201, 7, 64))]
-        if "moe" in name:
-            routes = np.argsort(np.random.default_rng(0).uniform(size=(40, 3, 7)))[..., :3]
+        if name != "qwen3.5":
+            routes = np.argsort(np.random.default_rng(0).uniform(size=(40, 3 + (name in tiny.FRONTIER), 7)))[..., :3]
             ragged[0] = ragged[0].with_inputs(routed_experts=routes)
         for batch in (ragged[1:2], ragged):
             one, many = (session.forward_backward(batch, "importance_sampling").result() for session in sessions)
@@ -328,9 +339,10 @@ def test_layouts_keep_their_bits(name, layout):
 
 
 @pytest.mark.full
-def test_tensor_parallelism_keeps_their_bits():
+@pytest.mark.parametrize("name", ["qwen3.5-moe", *tiny.FRONTIER])
+def test_tensor_parallelism_keeps_their_bits(name):
     with Stack() as stack:
-        model = write_checkpoint(stack.folder / "model", tiny.SPARSE["qwen3.5-moe"])
+        model = checkpoint(stack.folder / "model", name)
         sampler = stack.start("sampler", model, "--", "--tp-size", 2, "--chunked-prefill-size", 64, *CPU)
         wait_for(sampler, parity := stack.start("parity", model, "--sampler", sampler.url, "--ranks", 3, *CPU))
         for place in (["--parity", parity.address], ["--model", model, *CPU]):

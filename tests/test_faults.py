@@ -52,7 +52,7 @@ def train(session, step, datums=2):
     return output, session.optim_step(AdamParams(1e-2))
 
 
-@pytest.mark.parametrize(("fault", "rank"), [("kill", 1), ("suspend", 1), full("kill", 0), full("suspend", 0)])
+@pytest.mark.parametrize(("fault", "rank"), [("kill", 1), full("suspend", 1), full("kill", 0), full("suspend", 0)])
 def test_a_rank_lost_in_mid_step_is_survived_on_the_same_bits(fragile, fault, rank):
     server, sizes = fragile[2], [2, 2, 2, 150, 2]
     control, session = new_session(server), new_session(server)
@@ -194,7 +194,8 @@ def running(sampler):
     return sum(load["num_running_reqs"] for load in httpx.get(f"{sampler.url}/v1/loads").json()["loads"])
 
 
-@pytest.mark.parametrize("restart", [False, full(True)])
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.full
 def test_samplers_join_hang_and_die_without_moving_a_bit(servers, model, restart):
     with Stack() as stack:
         port, steps = free_port(), itertools.count()

@@ -93,13 +93,14 @@ def valid_requests(client, rollout, folder, noise):
     work = {"call": call, "work": {"data": [datum], "loss_fn": name, "loss_fn_config": losses[name]}}
     single = {
         "CreateSession": {"config": {"rank": 2}},
-        **dict.fromkeys(("ListSessions", "GetModel", "GetTokenizer", "ListCheckpoints"), {}),
-        **dict.fromkeys(("ResumeSession", "CloseSession", "OptimStep", "Publish"), {"call": call}),
+        **{name: {} for name in ("ListSessions", "GetModel", "GetTokenizer", "ListCheckpoints")},
+        **{name: {"call": call} for name in ("ResumeSession", "CloseSession", "OptimStep", "Publish")},
         **dict.fromkeys(("Forward", "ForwardBackward"), work),
         "SaveState": {"call": call, "name": "b"},
         "LoadState": {"call": call, "path": path},
         "DeleteCheckpoint": {"path": path},
-        "Sample": {"adapter_digest": digest, "prompt_ids": [4, 5], "num_samples": 1, "max_tokens": 2},
+        "Sample": (sample := {"adapter_digest": digest, "prompt_ids": [4, 5], "num_samples": 1, "max_tokens": 2}),
+        "StreamSample": {"request": sample},
         "ComputeLogprobs": {"adapter_digest": digest, "tokens": [4, 5, 6]},
         "DownloadAdapter": {"adapter_digest": digest},
         "Replay": {"rollouts": [rollout.to_proto()]},

@@ -19,6 +19,7 @@ from parity_service import documents
 from parity_service.gate import probes
 from parity_service.gate.conclusion import exit_code
 from parity_service.gate.run import Gate
+from parity_service.scorer import Scorer
 from samebits import adapters as adapter_files
 from samebits.errors import InvalidInputError, NotFoundError, PreconditionError
 from samebits.kernels import select
@@ -70,7 +71,9 @@ def gate(server, model, key=KEY, given=(), **settings):
 
     async def run():
         with ThreadPoolExecutor(1) as thread:
-            events = Gate(program, find, thread, pb.GateRequest(**settings)).run(SamplerClient(server.url, None, key))
+            events = Gate(Scorer(program), find, thread, pb.GateRequest(**settings)).run(
+                SamplerClient(server.url, None, key)
+            )
             return [event.report async for event in events if event.HasField("report")]
 
     return asyncio.run(run())[0]

@@ -191,6 +191,7 @@ def test_each_call_is_logged_under_its_request_id(deployed, secrets):
         )
 
 
+@pytest.mark.full
 def test_a_trainer_drains_and_two_nodes_take_over_its_sessions(deployed):
     d, data = deployed, [supervised(0, 250)] * 60
     session = d.client(ServiceClient, d.trainer).create_lora_training_client(rank=4)

@@ -50,24 +50,35 @@ LOSSES = [
 ]
 
 
+def run_ranks(name, arguments, count, folder):
+    script, env = Path(__file__).with_name(name), {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    env |= {"PYTHONPATH": ":".join([str(script.parent), *sys.path]), "OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
+    ranks = [
+        Child([*map(str, (script, *arguments, rank, count, folder))], env, folder / "log") for rank in range(count)
+    ]
+    try:
+        assert [rank.process.wait(300) for rank in ranks] == [0] * count, (folder / "log").read_text()
+    finally:
+        for rank in ranks:
+            rank.stop()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "count", "tokens"), [("glm_moe_dsa", 16, 9680), ("deepseek_v4", 8, 16160)])
+def test_the_head_has_the_same_bits_in_the_published_shards(tmp_path, family, count, tokens):
+    run_ranks("head_shards.py", (family, tokens), count, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("backend", "device", "count"),
     [
-        ("gloo", "cpu", 3),
+        full("gloo", "cpu", 3),
         pytest.param("gloo", "cuda", 3, marks=pytest.mark.gpu),
         pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu),
     ],
 )
 def test_the_head_the_layers_and_the_schedule_on_several_ranks(tmp_path, backend, device, count):
-    script, env = Path(__file__).with_name("ranks.py"), {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    env |= {"PYTHONPATH": ":".join([str(script.parent), *sys.path]), "OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
-    arguments = [[*map(str, (script, backend, device, rank, count, tmp_path))] for rank in range(count)]
-    ranks = [Child(each, env, tmp_path / "log") for each in arguments]
-    try:
-        assert [rank.process.wait(300) for rank in ranks] == [0] * count, (tmp_path / "log").read_text()
-    finally:
-        for rank in ranks:
-            rank.stop()
+    run_ranks("ranks.py", (backend, device), count, tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -79,6 +79,7 @@ def test_the_demo_runs_in_a_new_environment_and_fetches_sglang_itself(source, mo
     assert "Nothing is missing" in run(command, "doctor", **options)
 
 
+@pytest.mark.full
 def test_doctor_reports_versions_and_devices():
     result = samebits("doctor")
     assert result.returncode == 0, result.stdout

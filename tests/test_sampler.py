@@ -138,6 +138,7 @@ def test_flags_that_break_exactness_are_refused_by_name(flag, value):
         check_flags(SimpleNamespace(**{flag: value}))
 
 
+@pytest.mark.full
 def test_the_command_refuses_speculative_decoding(model):
     result = samebits(
         "sampler", "serve", "--model", model, "--port", free_port(), "--", "--speculative-algorithm", "NGRAM"
@@ -156,6 +157,7 @@ load_plugins()
 """
 
 
+@pytest.mark.full
 def test_another_sglang_gets_a_warning_and_a_missing_hook_is_named(monkeypatch):
     monkeypatch.setenv(SWITCH, "1")
     monkeypatch.setenv("SGLANG_USE_CPU_ENGINE", "1")
@@ -165,6 +167,7 @@ def test_another_sglang_gets_a_warning_and_a_missing_hook_is_named(monkeypatch):
     assert "lacks the hook target sglang.srt.managers.scheduler.Scheduler.get_internal_state" in result.stderr
 
 
+@pytest.mark.full
 def test_the_stock_model_cannot_serve_under_our_fingerprint(stack, model, tmp_path):
     """If our model module fails to import, SGLang only warns, and loads its own."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -58,6 +58,7 @@ def some_pairs(rng, kernels, rows, experts, count):
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 40, 50), (45, 40, 50), (3, 256, 192), (150, 256, 192)])
+@pytest.mark.slow_to_interpret
 def test_each_pair_gets_its_experts_product_and_its_rows_adapter(kernels, rows, inputs, outputs):
     rng = np.random.default_rng(0)
     ids, assignment = some_pairs(rng, kernels, rows, 4, 2)
@@ -150,6 +151,7 @@ DELTAS = [(1, 2, 40, 24), (2, 4, 128, 128) if torch.cuda.is_available() else ful
 
 
 @pytest.mark.parametrize("geometry", DELTAS)
+@pytest.mark.slow_to_interpret
 def test_the_recurrence_is_the_same_in_training_chunks_decode_and_from_a_copy(kernels, geometry):
     rng, device, length = np.random.default_rng(0), kernels.device, 23
     d, ints = delta_of(rng, kernels, *geometry), lambda *values: torch.tensor(values, device=device)
@@ -197,6 +199,7 @@ def delta_reference(x, d):
 
 
 @pytest.mark.parametrize("geometry", DELTAS)
+@pytest.mark.slow_to_interpret
 def test_the_chunked_backward_pass_agrees_with_the_recurrence(kernels, geometry):
     rng, lengths = (
         np.random.default_rng(0),

@@ -51,6 +51,18 @@ SPARSE = {
     "qwen3.5-moe": {"model_type": "qwen3_5_moe", "text_config": QWEN3_5_MOE, "vision_config": VISION},
 }
 
+ROUTED = {"n_routed_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "num_hidden_layers": 4}
+INDEXER = {"q_lora_rank": 40, "index_n_heads": 5, "index_head_dim": 24}
+GLM = {**BASE, **ROUTED, **INDEXER, "model_type": "glm_moe_dsa", "num_key_value_heads": 6, "first_k_dense_replace": 1}
+GLM |= {"kv_lora_rank": 48, "qk_nope_head_dim": 20, "qk_rope_head_dim": 8, "v_head_dim": 24, "index_topk": 70}
+GLM |= {"index_topk_pattern": "FFSF"}
+DEEPSEEK = {**BASE, **ROUTED, **INDEXER, "model_type": "deepseek_v4", "num_key_value_heads": 1, "head_dim": 40}
+DEEPSEEK |= {"qk_rope_head_dim": 10, "o_groups": 3, "o_lora_rank": 20, "sliding_window": 18, "index_topk": 9}
+DEEPSEEK |= {"compress_ratios": [0, 4, 128, 4], "compress_rate_hca": 24, "num_hash_layers": 1, "swiglu_limit": 1.5}
+DEEPSEEK |= {"rope_scaling": YARN, "hc_sinkhorn_iters": 4}
+del DEEPSEEK["intermediate_size"]
+FRONTIER = {"glm": GLM, "deepseek": DEEPSEEK}
+
 
 def write_tokenizer(folder, vocabulary):
     """Token n is the word "<n>"."""

@@ -191,7 +191,7 @@ class Checkpoints:
             raise DamagedError(f"{path} is damaged: its tensors fail their checksum")
         config = SessionConfig(**manifest["config"])
         try:
-            config.check(self._program.sites)
+            config.check(self._program)
             tensors = safetensors.torch.load(data)
         except (InvalidInputError, SafetensorError, KeyError) as error:
             raise DamagedError(f"{path} is damaged: {error}") from error

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from samebits.adapters import lora_scale
 from samebits.errors import InvalidInputError, UnsupportedError
+from samebits.full_weights import check_components
+from samebits.program import Program
 
 VALUE_HEAD = "value_head"
 LM_HEAD = "lm_head"
@@ -25,10 +27,11 @@ class SessionConfig:
     frozen_module_patterns: Sequence[str]
     token_mean: bool
     rank_stabilised: bool
+    components: Sequence[str] = ()  # to train whole, in place of LoRA
 
     @property
     def scale(self) -> float:
-        return lora_scale(self.rank, self.alpha, self.rank_stabilised)
+        return lora_scale(self.rank or 1, self.alpha, self.rank_stabilised)
 
     def sites(self, available: Collection[str]) -> list[str]:
         """The adapted sites, of those that the model has."""
@@ -45,7 +48,14 @@ class SessionConfig:
                 parts.setdefault(part, []).append(site)
         return parts
 
-    def check(self, available: Collection[str]) -> None:
+    def check(self, program: Program) -> None:
+        available = program.sites
+        if self.components:
+            for name in ("rank", "target_modules", "value_head", "frozen_module_patterns"):
+                if getattr(self, name):
+                    raise InvalidInputError(f"{name} is for LoRA, but this session names components to train whole")
+            check_components(self.components, program)
+            return
         if self.rank < 1:
             raise InvalidInputError(f"rank must be at least 1, not {self.rank}")
         if not (math.isfinite(self.alpha) and 0 < self.alpha < 1e30):

@@ -1,6 +1,7 @@
 """Context parallelism. Each rank owns a block of a micro-batch's rows.
 
 Where rows meet, as in attention, the ranks trade: each gets every row of some heads, and gives the results back.
+Keys that all heads share are small, so those are gathered instead.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from samebits.layers import Branch
 from samebits.models.base import LanguageModel
 from samebits.parallel.group import Group
 from samebits.parallel.tensor import check_shares
+from samebits.selection import Seen
 
 
 def _trade(branch: Branch, group: Group) -> None:
@@ -47,6 +49,13 @@ def share_rows(model: LanguageModel, group: Group) -> None:
     for branch in model.branches:
         if branch.mixes_rows and not group.alone:
             _trade(branch, group)
+
+    def to_all(_: object, __: object, x: Tensor) -> Tensor:
+        return group.exchange(x.repeat(group.size, 1), counts := [len(x)] * group.size, counts)
+
+    for module in model.modules():
+        if isinstance(module, Seen) and not group.alone:
+            module.register_forward_hook(to_all)
 
 
 class _Joined(Function):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.adapters import Adapter
+from samebits import adapters
 from samebits.batch import TOKEN_BUDGETS
 from samebits.checkpoint import Checkpoint
-from samebits.errors import InvalidInputError
+from samebits.errors import InvalidInputError, PreconditionError
 from samebits.parallel.group import cut, sizes
 from samebits.parallel.lockstep import Lockstep
 from samebits.parallel.ranks import Tensors, Worker
@@ -22,21 +22,23 @@ from trainer_service import data, pipeline
 from trainer_service.config import SessionConfig
 from trainer_service.factors import SessionFactors
 from trainer_service.layout import Layout
+from trainer_service.masters import Masters
 from trainer_service.micro_batch import MicroBatch, Task
 from trainer_service.objectives import Loss
 from trainer_service.optimizer import Optimizer
 from trainer_service.stage import Groups, Stage
+from trainer_service.weights import SessionWeights
 
 
 @dataclass(frozen=True)
 class _Session:
-    factors: SessionFactors
+    masters: Masters
     optimizer: Optimizer
 
 
 def _teacher_head(name: str, model: str, program: Program, rows: range) -> Tensor:
     checkpoint = Checkpoint(model, head_only=True)
-    teacher = checkpoint.build(torch.device("cpu"))
+    teacher = checkpoint.build(torch.device("meta"))
     if teacher.vocabulary != program.model.vocabulary:
         raise InvalidInputError(
             f"the teacher {name} has {teacher.vocabulary} tokens, but the model has {program.model.vocabulary}"
@@ -57,11 +59,23 @@ class Engine(Worker):
         telemetry.SESSIONS.set_function(lambda: len(self._sessions))
 
     def open(self, tensors: Tensors, session: str, config: Mapping[str, Any]) -> None:
-        """Start or replace a session, from whatever factors and optimizer state `tensors` holds."""
-        factors = SessionFactors(SessionConfig(**config), self.program, tensors)
-        opened = _Session(factors, Optimizer(factors, tensors))
+        """Start or replace a session, from whatever masters and optimizer state `tensors` holds."""
+        own = SessionConfig(**config)
+        others = [each.masters.config for key, each in self._sessions.items() if key != session]
+        if any(other.components for other in others):
+            raise PreconditionError("a full-parameter session has the base model to itself, until it is closed")
+        if own.components and others:
+            raise PreconditionError(
+                f"a full-parameter session needs the base model to itself, but {len(others)} other sessions are open"
+            )
+        masters = (SessionWeights if own.components else SessionFactors)(own, self.program, tensors)
+        opened = _Session(masters, Optimizer(masters, tensors))
         self.lockstep.agree()
         self._sessions[session] = opened
+
+    def _fresh(self, session: str) -> _Session:
+        self._sessions[session].masters.check_fresh()
+        return self._sessions[session]
 
     def recover(self, operation: str) -> None:
         if operation in ("run", "score"):
@@ -98,13 +112,14 @@ class Engine(Worker):
     def run(
         self, tensors: Tensors, session: str, loss: Mapping[str, Any], backward: bool, entropy: bool, recompute: bool
     ) -> Tensors:
-        factors = self._sessions[session].factors
-        return self._round(tensors, Task(factors.lora, Loss(**loss), factors.values, entropy), backward, recompute)
+        masters = self._fresh(session).masters
+        values = masters.values if isinstance(masters, SessionFactors) else None
+        return self._round(tensors, Task(masters.lora, Loss(**loss), values, entropy), backward, recompute)
 
     def score(self, tensors: Tensors, adapter: Mapping[str, Any], hidden: bool, recompute: bool) -> Tensors:
         """Logprobs and hidden states under an adapter that belongs to no session."""
-        sites, device = self.program.model.sites, self.program.kernels.device
-        lora = Adapter.from_message(tensors, **adapter).products(sites, device) if adapter else {}
+        model, device = self.program.model, self.program.kernels.device
+        lora = adapters.from_message(tensors, adapter, self.program).products(model, device) if adapter else {}
         return self._round(tensors, Task(lora, Loss.checked("cross_entropy", {}), hidden=hidden), False, recompute)
 
     def commit(self, tensors: Tensors, session: str, parts: Sequence[str], divided: bool) -> None:
@@ -114,7 +129,7 @@ class Engine(Worker):
         self._sessions[session].optimizer.discard()
 
     def step(self, tensors: Tensors, session: str, adam: Mapping[str, float], tokens: int) -> Tensors:
-        norm = self._sessions[session].optimizer.step(AdamParams(**adam), tokens, self._groups, self.lockstep.agree)
+        norm = self._fresh(session).optimizer.step(AdamParams(**adam), tokens, self._groups, self.lockstep.agree)
         return {"norm": torch.tensor(norm, dtype=torch.float64)}
 
     def _fetched(self, held: Tensors) -> Tensors:
@@ -134,7 +149,7 @@ class Engine(Worker):
 
     def export(self, tensors: Tensors, session: str) -> Tensors:
         """What a sampler needs, which the value head is no part of."""
-        return self._fetched(self._sessions[session].factors.copies)
+        return self._fetched(self._fresh(session).masters.copies)
 
     def state(self, tensors: Tensors, session: str) -> Tensors:
-        return self._fetched(self._sessions[session].factors.masters | self._sessions[session].optimizer.state())
+        return self._fetched(self._fresh(session).masters.masters | self._sessions[session].optimizer.state())

@@ -43,6 +43,7 @@ class MicroBatch:
         device, lengths, self._size = program.kernels.device, data["lengths"].tolist(), len(data["input_tokens"])
         block = cut(peers.own(self._size))
         self.batch = Batch.packed(program.kernels, data["input_tokens"][block], lengths, task.lora)
+        self.batch.rows = block
         self._outputs: Tensors = {}
         self._found: Tensors = {}
         self._arrival: torch.cuda.Event | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from samebits.parallel.group import ALONE
 from samebits.program import Program
 from samebits_client import AdamParams
 from trainer_service.config import EXPERTS, SessionConfig
-from trainer_service.factors import SessionFactors, factor_shapes, trainable_keys
+from trainer_service.masters import Masters, master_shapes, trainable_keys
 from trainer_service.stage import Groups
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -31,8 +32,8 @@ def check(adam: AdamParams) -> None:
 
 
 def state_shapes(config: SessionConfig, program: Program) -> dict[str, tuple[int, ...]]:
-    """Of all that a checkpoint holds: the factors, and `Optimizer.state`."""
-    shapes, parts = factor_shapes(config, program), trainable_keys(config, program)
+    """Of all that a checkpoint holds: the masters, and `Optimizer.state`."""
+    shapes, parts = master_shapes(config, program), trainable_keys(config, program)
     moments = {f"{key}.{name}": shapes[key] for keys in parts.values() for key in keys for name in MOMENTS}
     return {**shapes, **moments, **{f"{part}.step": () for part in parts}}
 
@@ -44,36 +45,36 @@ def _norm(pieces: Sequence[Tensor]) -> Tensor:
 class Optimizer:
     """A call's gradient is staged in the leaves' `.grad`, and counts only once it is committed."""
 
-    def __init__(self, factors: SessionFactors, state: Mapping[str, Tensor]) -> None:
-        self._factors = factors
+    def __init__(self, masters: Masters, state: Mapping[str, Tensor]) -> None:
+        self._masters = masters
         self._sums: dict[bool, dict[str, Tensor]] = {}  # this rank's gradient, by whether the step divides it
         self._reached: set[str] = set()
-        self._moments = {name: torch.zeros_like(factors.flat) for name in MOMENTS}
-        self._steps = {part: factors.flat.new_zeros(()) for part in factors.keys}
+        self._moments = {name: torch.zeros_like(masters.flat) for name in MOMENTS}
+        self._steps = {part: masters.flat.new_zeros(()) for part in masters.keys}
         for key, tensor in self.state().items():
             if key in state:
-                tensor.copy_(factors.own(state[key]))
+                tensor.copy_(masters.own(state[key]))
 
     def state(self) -> dict[str, Tensor]:
         """Views of the moments and step counts, by names that no layout changes."""
-        views = {name: self._factors.views(flat) for name, flat in self._moments.items()}
+        views = {name: self._masters.views(flat) for name, flat in self._moments.items()}
         moments = {f"{key}.{name}": view for name in MOMENTS for key, view in views[name].items()}
         return moments | {f"{part}.step": count for part, count in self._steps.items()}
 
     def discard(self) -> None:
-        for leaf in self._factors.leaves.values():
+        for leaf in self._masters.leaves.values():
             leaf.grad = None
 
     def commit(self, parts: Sequence[str], divided: bool) -> None:
-        keys = self._factors.reached(parts)
-        staged = {key: grad for key in keys if (grad := self._factors.leaves[key].grad) is not None}
+        keys = self._masters.reached(parts)
+        staged = {key: grad for key in keys if (grad := self._masters.leaves[key].grad) is not None}
         if missing := [key for key in keys if key not in staged]:
             raise RuntimeError(f"the objective reaches {missing[0]}, but it has no gradient")
         sums = self._sums.get(divided, {})
         if earlier := [key for key in keys if key in sums]:
             torch._foreach_add_([sums[key] for key in earlier], [staged[key] for key in earlier])
         self._sums[divided] = staged | sums
-        self._reached.update(part for part in parts if part in self._factors.keys)
+        self._reached.update(part for part in parts if part in self._masters.keys)
         self.discard()
 
     def step(self, adam: AdamParams, tokens: int, groups: Groups, agree: Callable[[], None]) -> float:
@@ -83,12 +84,12 @@ class Optimizer:
         """
         self.discard()
         gradient, *others = (
-            self._factors.gather(own).div_(tokens if divided else 1) for divided, own in self._sums.items()
+            self._masters.gather(own).div_(tokens if divided else 1) for divided, own in self._sums.items()
         )
         for other in others:
             gradient += other
         norms = []
-        for part, span in self._factors.spans.items():
+        for part, span in self._masters.spans.items():
             holders, others_of_part = (groups.replicas, groups.experts) if part == EXPERTS else (groups.stage, ALONE)
             total = holders.add(gradient[span])  # the only sum of gradients across ranks
             norms.append(_norm([others_of_part.stack(_norm(total.split(_NORM_PIECE)))]))
@@ -101,11 +102,12 @@ class Optimizer:
             )
         if adam.grad_clip_norm and norm > adam.grad_clip_norm:
             gradient *= adam.grad_clip_norm / norm
-        spans = {part: span for part, span in self._factors.spans.items() if part in reached}
+        spans = {part: span for part, span in self._masters.spans.items() if part in reached}
         weights, gradients, means, squares = (
-            [flat[span] for span in spans.values()] for flat in (self._factors.flat, gradient, *self._moments.values())
+            [flat[span] for span in spans.values()] for flat in (self._masters.flat, gradient, *self._moments.values())
         )
-        adamw(
+        update = partial(
+            adamw,
             weights,
             gradients,
             means,
@@ -121,5 +123,5 @@ class Optimizer:
             amsgrad=False,
             maximize=False,
         )
-        self._factors.refresh()
+        self._masters.change(update)
         return norm

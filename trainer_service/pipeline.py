@@ -9,11 +9,11 @@ from torch.autograd import Function
 from torch.nn import functional
 
 from samebits.errors import SamebitsError, exhaustion
+from samebits.models.base import Boundary
 from samebits.parallel.group import Group
 from samebits.parallel.lockstep import Lockstep, PeerFailedError
 
 Step = Callable[[int, Sequence[Tensor]], Sequence[Tensor]]  # from a micro-batch's number and what crossed, to the next
-Boundary = Sequence[tuple[tuple[int, ...], torch.dtype]]
 
 
 class _Stage(nn.Module):

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from samebits.errors import InvalidInputError, PreconditionError
+from samebits.full_weights import FullWeights
 from samebits.parallel.ranks import Ranks, Tensors
 from samebits.serving import checks
 from samebits_client import AdamParams
@@ -18,11 +19,12 @@ from trainer_service.calls import Turn
 from trainer_service.checkpoints import State
 from trainer_service.config import DEFAULT_ALPHA, SessionConfig, refuse_dropout
 from trainer_service.engine import Engine
-from trainer_service.factors import factor_shapes
+from trainer_service.masters import master_shapes, trainable_keys
 from trainer_service.objectives import Loss
 from trainer_service.samplers import Samplers
 from trainer_service.sessions import Session, Work
 from trainer_service.tenants import Tenant
+from trainer_service.weights import unrounded
 
 T = TypeVar("T")
 
@@ -40,6 +42,7 @@ def _config(m: pb.SessionConfig) -> SessionConfig:
         frozen_module_patterns=list(m.frozen_module_patterns),
         token_mean=m.loss_reduction != pb.LOSS_REDUCTION_SUM,
         rank_stabilised=m.rank_stabilised,
+        components=sorted(set(m.components)),
     )
 
 
@@ -78,7 +81,7 @@ class TrainerService:
 
     def _load(self, path: str, with_optimizer: bool) -> State:
         state = self._tenant().saved.load(path)
-        factors = {key: state.tensors[key] for key in factor_shapes(state.config, self._program)}
+        factors = {key: state.tensors[key] for key in master_shapes(state.config, self._program)}
         return state if with_optimizer else State(state.config, 0, factors)
 
     def _starting_state(self, request: pb.CreateSessionRequest) -> State:
@@ -88,8 +91,11 @@ class TrainerService:
             raise InvalidInputError("with_optimizer needs a checkpoint_path")
         config = _config(request.config)
         tensors: Tensors = {}
-        if request.adapter_digest:
-            adapter = self._tenant().store.get(request.adapter_digest)
+        adapter = self._tenant().store.get(request.adapter_digest) if request.adapter_digest else None
+        if isinstance(adapter, FullWeights):
+            config = replace(config, rank=0, target_modules=[], components=adapter.components)
+            tensors = {name: unrounded(matrix) for name, matrix in adapter.matrices.items()}
+        elif adapter:
             config = replace(
                 config,
                 rank=adapter.rank,
@@ -98,7 +104,7 @@ class TrainerService:
                 target_modules=list(adapter.factors),
             )
             tensors = adapter.message()[0]
-        config.check(self._program.sites)
+        config.check(self._program)
         return State(config, 0, tensors)
 
     async def CreateSession(self, request: pb.CreateSessionRequest, context: object) -> pb.CreateSessionResponse:
@@ -204,10 +210,11 @@ class TrainerService:
             )
             theirs, ours = (
                 {
+                    "components": list(c.components),
                     "rank": c.rank,
                     "scale": c.scale,
                     "sites": c.sites(sites),
-                    "trainable sites": request.with_optimizer and c.trainable(sites),
+                    "trainable sites": request.with_optimizer and trainable_keys(c, self._program),
                 }
                 for c in (state.config, session.config)
             )

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
-from samebits.adapters import Adapter
+from samebits import adapters
 from samebits.errors import ExhaustedError, InvalidInputError, PreconditionError, RestoredError
 from samebits.parallel.ranks import Ranks, Tensors
 from samebits.serving import telemetry
@@ -15,6 +15,7 @@ from trainer_service import metrics, rounds
 from trainer_service.calls import CallQueue, Turn
 from trainer_service.config import EXPERTS, LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
 from trainer_service.engine import Engine
+from trainer_service.masters import trainable_keys
 from trainer_service.objectives import Loss
 
 _THROUGHPUT = {False: telemetry.Throughput("forward"), True: telemetry.Throughput("forward_backward")}
@@ -84,7 +85,7 @@ class Session:
             raise InvalidInputError(f"{name} does not run the LM head, so it has no entropy")
         if work.backward and not objective.trains:
             raise InvalidInputError(f"{name} has no gradient; use Forward")
-        trainable = self.config.trainable(self._ranks.engine.program.sites)
+        trainable = trainable_keys(self.config, self._ranks.engine.program)
         parts = [part for part in (TRUNK, EXPERTS, VALUE_HEAD if objective.critic else LM_HEAD) if part in trainable]
         if work.backward and not parts:
             raise PreconditionError(f"{name} reaches none of this session's trainable factors")
@@ -149,10 +150,12 @@ class Session:
             self.digests = set()
         return {"grad_norm": norm, "tokens": tokens or 0, "step": self.step}
 
-    async def export(self) -> Adapter:
+    async def export(self) -> adapters.Version:
         c = self.config
-        adapter = Adapter.from_message(
-            await self._ranks.all("export", session=self.id), c.rank, c.alpha, c.rank_stabilised
+        lora = {"rank": c.rank, "alpha": c.alpha, "rank_stabilised": c.rank_stabilised}
+        settings: Mapping[str, object] = {"components": c.components} if c.components else lora
+        adapter = adapters.from_message(
+            await self._ranks.all("export", session=self.id), settings, self._ranks.engine.program
         )
         self.digests.add(await asyncio.to_thread(lambda: adapter.digest))
         return adapter

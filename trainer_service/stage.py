@@ -131,5 +131,5 @@ class Stage(nn.Module):
     def forward(self, batch: Batch, crossed: Sequence[Tensor], finish: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
         """What crosses to the next stage, or `finish` of the final hidden states. The head is whole only in here."""
         model = self.model
-        state = model.through_layers(model.begin(batch) if self.first else model.enter(crossed), batch)
-        return [finish(model.end(state, batch))] if self.last else model.leave(state)
+        state = model.through_layers(model.begin(batch) if self.first else model.enter(crossed, batch), batch)
+        return [finish(model.end(state, batch))] if self.last else model.leave(state, batch)

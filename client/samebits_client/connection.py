@@ -155,7 +155,7 @@ class Connection:
         return APIFuture(self._pool.submit(job))
 
     def get_model_info(self) -> model_pb2.GetModelResponse:
-        """The base model's name, fingerprint, vocabulary size, context length and LoRA sites."""
+        """The base model's name, fingerprint, vocabulary size, context length, LoRA sites and components."""
         return self.call(self._models.GetModel, model_pb2.GetModelRequest())
 
     def upload_adapter(self, folder: str | Path) -> str:

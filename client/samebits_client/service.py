@@ -59,8 +59,6 @@ class ServiceClient(Connection):
         With `adapter_digest`, it starts from that uploaded adapter, whose rank, scale and targets it takes.
         """
         self._check_model(base_model)
-        if loss_reduction not in _REDUCTIONS:
-            raise ValueError(f"unknown loss_reduction '{loss_reduction}'; the valid ones are {', '.join(_REDUCTIONS)}")
         if target_modules is None:
             flags = {"attn": train_attn, "mlp": train_mlp, "lm_head": train_unembed}
             target_modules = [name for name, wanted in flags.items() if wanted]
@@ -73,9 +71,27 @@ class ServiceClient(Connection):
             seed=seed,
             value_head=value_head,
             frozen_module_patterns=_names(frozen_module_patterns),
-            loss_reduction=_REDUCTIONS[loss_reduction],
+            loss_reduction=_reduction(loss_reduction),
             dropout=dropout,
         )
+        return self._create(config=config, adapter_digest=adapter_digest)
+
+    def create_full_training_client(
+        self,
+        base_model: str | None = None,
+        *,
+        components: Sequence[str] | None = None,
+        loss_reduction: str = "token_mean",
+        adapter_digest: str | None = None,
+    ) -> TrainingClient:
+        """Start a session that trains these components whole: by default, all that `get_model_info` lists.
+
+        With `adapter_digest`, it starts from those published weights, whose components it takes.
+        """
+        self._check_model(base_model)
+        if not (names := self.get_model_info().components if components is None else _names(components)):
+            raise ValueError("a full-parameter session needs at least one component")
+        config = pb.SessionConfig(components=names, loss_reduction=_reduction(loss_reduction))
         return self._create(config=config, adapter_digest=adapter_digest)
 
     def create_training_client_from_state(self, path: str) -> TrainingClient:
@@ -115,12 +131,19 @@ class ServiceClient(Connection):
         self.call(self._stub.DeleteCheckpoint, pb.DeleteCheckpointRequest(path=path))
 
     create_lora_training_client_async = threaded(create_lora_training_client)
+    create_full_training_client_async = threaded(create_full_training_client)
     create_training_client_from_state_async = threaded(create_training_client_from_state)
     create_training_client_from_state_with_optimizer_async = threaded(create_training_client_from_state_with_optimizer)
     create_sampling_client_async = threaded(create_sampling_client)
     list_sessions_async = threaded(list_sessions)
     list_checkpoints_async = threaded(list_checkpoints)
     delete_checkpoint_async = threaded(delete_checkpoint)
+
+
+def _reduction(name: str) -> "pb.LossReduction.ValueType":
+    if name not in _REDUCTIONS:
+        raise ValueError(f"unknown loss_reduction '{name}'; the valid ones are {', '.join(_REDUCTIONS)}")
+    return _REDUCTIONS[name]
 
 
 def _names(names: Sequence[str]) -> Sequence[str]:

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 from parity_service.gate.probes import Adapters
 from parity_service.gate.target import Target
-from samebits.adapters import Adapter
+from samebits.adapters import Adapter, Version
 from samebits.errors import SamebitsError
 from samebits.program import Program
 from samebits.synthetic import hashed_adapter
 
 
 class GateAdapters:
-    def __init__(self, program: Program, find: Callable[[str], Adapter]) -> None:
+    def __init__(self, program: Program, find: Callable[[str], Version]) -> None:
         self._program, self._find = program, find
-        self._known: dict[str, Adapter] = {}
+        self._known: dict[str, Version] = {}
         self._probed: list[str] = []
 
-    def get(self, digest: str) -> Adapter:
+    def get(self, digest: str) -> Version:
         if digest not in self._known:
             self._known[digest] = self._find(digest)
         return self._known[digest]
@@ -55,7 +55,8 @@ class GateAdapters:
     def alternatives(self, digest: str) -> dict[str, str]:
         """What a faulty sampler may have used in this adapter's place, in words by digest."""
         found = {other: f"another adapter, {other}" for other in self._probed} | {"": "the base model"}
-        if digest and (head := self._program.model.lm_head.name) in (adapter := self.get(digest)).factors:
+        adapter, head = self.get(digest) if digest else None, self._program.model.lm_head.name
+        if isinstance(adapter, Adapter) and head in adapter.factors:
             rest = {site: pair for site, pair in adapter.factors.items() if site != head}
             found[self._add(replace(adapter, factors=rest)) if rest else ""] = f"the adapter without its {head} factors"
         return {other: words for other, words in found.items() if other != digest}

@@ -52,7 +52,7 @@ def _here(
     given = {adapter.digest: adapter for adapter in (adapters.read(folder, program) for folder in folders)}
     request.adapter_digests.extend(given)
 
-    def find(digest: str) -> adapters.Adapter:
+    def find(digest: str) -> adapters.Version:
         if digest not in given:
             raise NotFoundError(f"the adapter {digest} was not given")
         return given[digest]

@@ -22,7 +22,7 @@ from parity_service.gate.target import Target
 from parity_service.replay import Replayer
 from parity_service.report import HEAD_ONLY_GAPS
 from parity_service.scorer import Scorer
-from samebits.adapters import Adapter
+from samebits.adapters import Version
 from samebits.errors import InvalidInputError, KeyRefusedError, PreconditionError
 from samebits.hub import has_tokenizer
 from samebits.serving import checks
@@ -40,7 +40,7 @@ class Gate:
     """`find_adapter` gives the adapters that the caller supplied. `thread` is where the model may run."""
 
     def __init__(
-        self, scorer: Scorer, find_adapter: Callable[[str], Adapter], thread: Executor, request: pb.GateRequest
+        self, scorer: Scorer, find_adapter: Callable[[str], Version], thread: Executor, request: pb.GateRequest
     ):
         self._program = program = scorer.program
         self._scorer, self._thread, self._request = scorer, thread, request

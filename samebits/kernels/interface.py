@@ -9,15 +9,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from samebits.kernels import rules
+from samebits.kernels.quantised import Matrix
 
 RANK_STEP = 16  # factors are zero-padded to a multiple of this rank, which moves no bit
 NO_CUT = -(2**63)
+FunctionName = Literal["exp", "sigmoid", "softplus", "sqrt"]
 
 
 def sent(x: Tensor, device: torch.device) -> Tensor:
@@ -53,6 +55,36 @@ class Sequences:
         positions = torch.cat([torch.arange(length) for length in lengths])
         starts = torch.tensor([0, *accumulate(lengths)])
         return Sequences(sent(positions, device), sent(starts, device), max(lengths))
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where each row finds the earlier positions of its sequence."""
+
+    positions: Tensor  # int64 [rows]
+    origins: Tensor  # int64 [rows]: its row of the table, or without one the slot of position 0
+    table: Tensor | None
+    reach: int  # above every position
+
+    def slots(self, wanted: Tensor) -> Tensor:
+        """Of these positions for each row. -1 stays."""
+        origins = self.origins[:, None]
+        found = origins + wanted if self.table is None else self.table[origins, wanted.clamp(min=0)]
+        return found.masked_fill(wanted < 0, -1).int()
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The keys that all heads of a row attend to. A key's first values are also its value."""
+
+    slots: Tensor  # int32 [rows, most]: at least one, and after the last only negative numbers
+    value_size: int
+    scale: float  # as from `score_scale`
+    sinks: Tensor | None = None  # float32 [heads]: a base-2 score that only the denominator gets
+
+    @property
+    def counts(self) -> Tensor:
+        return (self.slots >= 0).sum(1)
 
 
 @dataclass(frozen=True)
@@ -155,7 +187,7 @@ class Router(Protocol):
         name: str,
         x: Tensor,
         slots: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None,
         dtype: torch.dtype,
         assignment: Assignment | None = None,
@@ -178,7 +210,7 @@ class Products(ABC):
     def product(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         addend: Tensor | None = None,
         scale: float = 1.0,
         dtype: torch.dtype = torch.bfloat16,
@@ -192,7 +224,7 @@ class Products(ABC):
         return low
 
     @abstractmethod
-    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+    def matmul(self, a: Tensor, b: Matrix, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
         """An ordinary `a @ b` of any strides, added to `into` in place if given. For backward passes."""
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
@@ -208,6 +240,10 @@ class Kernels(Products):
 
     def warm_up(self) -> None:
         """Compile what does not depend on the model, so that no first request waits for it."""
+
+    @abstractmethod
+    def widened(self, matrix: Matrix) -> Tensor:
+        """Its values in bf16."""
 
     @abstractmethod
     def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
@@ -236,6 +272,18 @@ class Kernels(Products):
     @abstractmethod
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
         """Causal attention, and each row and head's base-2 log-sum-exp (float32, for the backward pass only)."""
+
+    @abstractmethod
+    def attend_listed(self, queries: Tensor, keys: Tensor, listed: Listed) -> tuple[Tensor, Tensor]:
+        """As `attend`. The keys are [slots, size], and may be some columns of a matrix."""
+
+    @abstractmethod
+    def index(self, queries: Tensor, weights: Tensor, keys: Tensor, at: Places, step: int) -> Tensor:
+        """The indexer's float32 scores of the keys at every `step`th position. Those past a row's own are undefined."""
+
+    @abstractmethod
+    def function(self, x: Tensor, name: FunctionName) -> Tensor:
+        """Of each float32."""
 
     @abstractmethod
     def gate(self, x: Tensor, z: Tensor, weight: Tensor | None, eps: float) -> Tensor:

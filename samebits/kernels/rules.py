@@ -28,6 +28,8 @@ SQRT_HALF_BITS = 0x3F3504F3
 DELTA_LANES = 16
 DELTA_EPS = 1e-6
 
+AFFINITY_EPS = 1e-20  # added to the sum that normalises experts' weights
+
 MASS_BITS = 40
 TOP_P_BITS = 30
 MAX_EXPERTS = 1024

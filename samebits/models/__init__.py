@@ -1,10 +1,12 @@
 """The model families. A new one is a file in this package and an entry in `FAMILIES`."""
 
 from samebits.models.base import LanguageModel
+from samebits.models.deepseek_v4 import DeepseekV4
 from samebits.models.dense import Dense
+from samebits.models.glm_moe_dsa import GlmMoeDsa
 from samebits.models.qwen3_5 import Qwen35
 from samebits.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[LanguageModel]] = {
-    kind: family for family in (Dense, Qwen3Moe, Qwen35) for kind in family.architectures
+    kind: family for family in (Dense, Qwen3Moe, Qwen35, GlmMoeDsa, DeepseekV4) for kind in family.architectures
 }

@@ -1,20 +1,33 @@
 """What every family shares: an embedding, a stack of layers, a final norm and the LM head."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from samebits import rope
 from samebits.batch import Batch
+from samebits.contract import Contract
 from samebits.delta import GatedDeltaNet
-from samebits.experts import ExpertLinear, Mixture
+from samebits.errors import UnsupportedError
+from samebits.experts import Mixture
 from samebits.head import Head
 from samebits.kernels.interface import Factors
-from samebits.layers import AddNorm, Branch, Linear, Site, Table
+from samebits.layers import AddNorm, Branch, Linear, Product, Site
 from samebits.routes import RouteShape
+from samebits.stored import Table
 
 State = tuple[Any, ...]  # what one layer hands to the next
+Boundary = Sequence[tuple[tuple[int, ...], torch.dtype]]
+_SPARE_POSITIONS = 8  # a scheduler that overlaps steps runs a little past a request's end
+
+
+def require(config: Any, **supported: object) -> None:
+    """Those of these settings that the config has must have these values."""
+    for name, value in supported.items():
+        if (given := getattr(config, name, value)) != value:
+            raise UnsupportedError(f"{name} {given!r} is not supported; only {value!r} is")
 
 
 class LanguageModel(nn.Module):
@@ -24,10 +37,11 @@ class LanguageModel(nn.Module):
     """
 
     architectures: ClassVar[Mapping[str, str]]  # model type -> transformers' class
-    logits_dtype: ClassVar[torch.dtype] = torch.float32  # its contract with the head
+    contract: ClassVar[Contract] = Contract()
     gain_offset: ClassVar[float] = 0.0  # added to its norms' weights
     identity: dict[str, object]  # the settings that move bits
     context_length: int
+    cache_widths: tuple[int, int] | None = None  # of a token in a layer, if all heads share the cache
 
     def __init__(self, config: Any, device: torch.device) -> None:
         super().__init__()
@@ -38,7 +52,7 @@ class LanguageModel(nn.Module):
         if not (tied := config.tie_word_embeddings):
             self.untie()
         self.layers = nn.ModuleList(self._make_layers(config, device))
-        self.norm = AddNorm("model.norm", self.hidden_size, config.rms_norm_eps, self.gain_offset)
+        self.norm = self._make_norm(config)
         self.lm_head = Linear(
             self.hidden_size, {"lm_head": self.vocabulary}, stored_as=self._embedding if tied else None
         )
@@ -53,6 +67,21 @@ class LanguageModel(nn.Module):
         """All that a family must write. It also sets `identity` and `context_length`."""
         raise NotImplementedError
 
+    def _make_norm(self, config: Any) -> nn.Module:
+        return AddNorm("model.norm", self.hidden_size, config.rms_norm_eps, self.gain_offset)
+
+    def _angles(self, options: Mapping[str, Any], size: int, device: torch.device) -> Tensor:
+        positions = 0 if device.type == "meta" else self.context_length + _SPARE_POSITIONS
+        return rope.table(options, size, positions).to(device)
+
+    @staticmethod
+    def tensor_name(config: Any, stored: str) -> str | None:
+        """transformers' name for a checkpoint's tensor, or None if it is not to be read."""
+        return stored
+
+    def check(self, read: Callable[[str], Tensor]) -> None:
+        """Refuse a checkpoint whose values the kernels could not take."""
+
     def untie(self) -> None:
         """Give the embedding a weight of its own, even if the LM head is read from the same tensor."""
         self.embed_tokens = Table(f"{self._embedding}.weight", self.vocabulary, self.hidden_size)
@@ -63,15 +92,15 @@ class LanguageModel(nn.Module):
         return {site.name: site for product in self.products for site in product.sites}
 
     @property
-    def products(self) -> list[Linear | ExpertLinear]:
-        return [module for module in self.modules() if isinstance(module, Linear | ExpertLinear)]
+    def products(self) -> list[Product]:
+        return [module for module in self.modules() if isinstance(module, Product)]
 
     @property
     def branches(self) -> list[Branch]:
         return [module for module in self.modules() if isinstance(module, Branch)]
 
     def head(self, lora: Mapping[str, Factors]) -> Head:
-        return Head(self.lm_head.weight, lora.get(self.lm_head.name), self.logits_dtype)
+        return Head(self.lm_head.weight, lora.get(self.lm_head.name), self.contract)
 
     def look_up(self, tokens: Tensor) -> Tensor:
         return (self.embed_tokens or self.lm_head).weight[tokens]
@@ -92,12 +121,12 @@ class LanguageModel(nn.Module):
         return self.end(self.through_layers(self.begin(batch), batch), batch)
 
     @property
-    def boundary(self) -> Sequence[tuple[tuple[int, ...], torch.dtype]]:
+    def boundary(self) -> Boundary:
         """One row's shape and type, for each tensor that crosses from a pipeline stage to the next."""
         return [((self.hidden_size,), torch.bfloat16)]
 
-    def leave(self, state: State) -> Sequence[Tensor]:
+    def leave(self, state: State, batch: Batch) -> Sequence[Tensor]:
         return [state[0] + state[1]]  # the next norm would round this sum first
 
-    def enter(self, crossed: Sequence[Tensor]) -> State:
+    def enter(self, crossed: Sequence[Tensor], batch: Batch) -> State:
         return crossed[0], None

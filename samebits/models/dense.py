@@ -14,7 +14,6 @@ from samebits.layers import AddNorm, Attention, AttentionShape, GatedMlp
 from samebits.models.base import LanguageModel
 
 MAX_HEAD_SIZE = 256
-_SPARE_POSITIONS = 8  # a scheduler that overlaps steps runs a little past a request's end
 
 
 class Block(nn.Module):
@@ -79,7 +78,7 @@ class Dense(LanguageModel):
         if options["rope_type"] == "yarn":
             stretched = int(options["factor"] * options["original_max_position_embeddings"])
             self.context_length = max(self.context_length, stretched)
-        angles = rope.table(options, shape.size, self.context_length + _SPARE_POSITIONS).to(device)
+        angles = self._angles(options, shape.size, device)
         norm = config.hidden_size, config.rms_norm_eps, self.gain_offset
         return [
             Block(name, self._mixer(config, name, i, shape, angles), self._mlp(config, f"{name}.mlp", i), *norm)

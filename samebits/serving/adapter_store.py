@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from samebits import adapters
-from samebits.adapters import Adapter
+from samebits.adapters import Version
 from samebits.errors import DamagedError, InvalidInputError, NotFoundError
 from samebits.program import Program
 from samebits.serving.files import write_atomically
@@ -64,7 +64,7 @@ class AdapterStore:
         except FileNotFoundError as error:
             raise NotFoundError(f"the file of adapter {digest} is gone") from error
 
-    def get(self, digest: str) -> Adapter:
+    def get(self, digest: str) -> Version:
         data = self.read(digest)
         try:
             adapter = adapters.parse(data, None, self._program)

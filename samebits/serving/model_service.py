@@ -27,6 +27,7 @@ class ModelService:
             vocabulary_size=program.model.vocabulary,
             context_length=program.model.context_length,
             sites=program.sites,
+            components=program.components,
         )
 
     def add_to(self: Any, server: Any) -> None:

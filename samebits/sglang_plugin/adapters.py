@@ -10,10 +10,12 @@ from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_lora_variant, get_is_capture_mode
 
 from samebits import adapters
+from samebits.adapters import Adapter
 from samebits.batch import Lora, Routing
 from samebits.errors import InvalidInputError, SamebitsError, UnsupportedError
 from samebits.kernels.interface import Factors
 from samebits.serving.adapter_store import DIGEST
+from samebits.sglang_plugin.versions import Versions
 
 _MAX_BATCH = 1 << 16
 
@@ -33,11 +35,14 @@ class AdapterSlots:
         kernels = self._program.kernels
         products = self._program.model.products
         widest = max(len(p.sites) for p in products) * adapters.padded_rank(max_lora_rank)
-        self._router = kernels.router([p.name for p in products], max_device_loras + 1, widest)
+        self._router = kernels.router(
+            [name for p in products for name in p.routed_names or [p.name]], max_device_loras + 1, widest
+        )
         self._request_slots = torch.zeros(_MAX_BATCH, dtype=torch.int32, device=kernels.device)  # graphs read this
         self._staged: list[str | None] = []
         self._slots: dict[str, int] = {}  # the least recently used first
         self._factors: dict[str, dict[str, Factors]] = {}
+        self._versions = Versions(self._program.model)
         self.digests: dict[str, str] = {}
         self.lora_refs: dict[str, Any] = {}
         base_model.adapters = self
@@ -46,13 +51,17 @@ class AdapterSlots:
 
     def _load(self, ref: Any) -> None:
         adapter = adapters.read(Path(ref.lora_path), self._program)
-        if adapter.rank > self._max_rank:
+        if isinstance(adapter, Adapter) and adapter.rank > self._max_rank:
             raise UnsupportedError(
                 f"the adapter's rank is {adapter.rank}, over the sampler's --max-lora-rank {self._max_rank}"
             )
         if DIGEST.fullmatch(ref.lora_name) and ref.lora_name != adapter.digest:
             raise InvalidInputError(f"the adapter named {ref.lora_name} has the digest {adapter.digest}")
-        self._factors[ref.lora_id] = adapter.products(self._program.model.sites, self._program.kernels.device)
+        if isinstance(adapter, Adapter):
+            self._factors[ref.lora_id] = adapter.products(self._program.model, self._program.kernels.device)
+        else:
+            self._versions.add(ref.lora_id, adapter)
+            self._factors[ref.lora_id] = {}
         self._wait_for_device()  # the model runs on another stream
         self.digests[ref.lora_id], self.lora_refs[ref.lora_id] = adapter.digest, ref
 
@@ -73,19 +82,31 @@ class AdapterSlots:
 
     def unload_lora_adapter(self, ref: Any) -> Any:
         self._wait_for_device()  # the overlap scheduler may have one more step in flight
+        if ref.lora_id == self._versions.serving:
+            self._versions.serve(None)
+            self._wait_for_device()
+        self._staged = []
         if ref.lora_id in self._slots:
             self._router.assign(self._slots.pop(ref.lora_id), {})
-        for table in (self._factors, self.digests, self.lora_refs):
+        for table in (self._factors, self._versions.loaded, self.digests, self.lora_refs):
             table.pop(ref.lora_id, None)
         return self._outcome()
 
     def validate_lora_batch(self, ids: Collection[str | None]) -> bool:
-        return sum(1 for i in ids if i) <= self._capacity
+        """Full weights have a batch to themselves, so others wait until their requests have ended."""
+        mixed = len(set(ids)) > 1 and any(i in self._versions.loaded for i in ids)
+        return not mixed and sum(1 for i in ids if i) <= self._capacity
 
     def prepare_lora_batch(self, forward_batch: Any) -> None:
         ids = list(forward_batch.lora_ids)
         if ids == self._staged:
             return
+        if not self.validate_lora_batch(set(ids)):
+            raise RuntimeError("samebits: SGLang made a batch of adapters that cannot run together")
+        if ids and (version := ids[0] if ids[0] in self._versions.loaded else None) != self._versions.serving:
+            self._wait_for_device()
+            self._versions.serve(version)
+            self._wait_for_device()
         wanted = dict.fromkeys(i for i in ids if i)
         self._slots = {i: s for i, s in self._slots.items() if i not in wanted} | {
             i: s for i, s in self._slots.items() if i in wanted

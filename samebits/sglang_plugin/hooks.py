@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.configs.model_config_parser_registry import register_model_config_parser
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_device
@@ -19,6 +20,7 @@ from samebits.sampling import NO_TOP_K, refuse_unmodelled
 from samebits.serving.sampler_protocol import DIGESTS, STAMP
 from samebits.sglang_plugin import NAME, TESTED_VERSION, notes
 from samebits.sglang_plugin.adapters import AdapterSlots
+from samebits.sglang_plugin.config import ConfigParser
 from samebits.sglang_plugin.model import ExactModel
 from samebits.sglang_plugin.pools import Pools
 from samebits.sglang_plugin.refusals import check_request
@@ -124,6 +126,7 @@ def install() -> None:
         )
     add_attention_backend_choices([NAME])
     register_attention_backend(NAME)(Pools)
+    register_model_config_parser(NAME)(ConfigParser)
     originals = {}
     for name, (kind, hook) in HOOKS.items():
         target = f"sglang.srt.{name}"

@@ -92,7 +92,9 @@ class ExactModel(nn.Module):
 
     def _logits(self, hidden: Tensor, lora: Lora) -> Tensor:
         layer = self.model.lm_head
-        own = ops.project(self.program.kernels, lora, layer.name, hidden, layer.weight, None, self.model.logits_dtype)
+        own = ops.project(
+            self.program.kernels, lora, layer.name, hidden, layer.weight, None, self.model.contract.logits
+        )
         return self._group.gather(own, sizes(self.model.vocabulary, self._group.size), 1).float()
 
     def _score_prompts(self, output: Any, hidden: Tensor, lora: Lora, lengths: list[int], fb: Any) -> None:

@@ -22,6 +22,7 @@ _FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
     **dict.fromkeys(("quantization", "modelopt_quant", "quantize_and_serve", "rl_quant_profile"), ((), _OTHER_WEIGHTS)),
     "load_format": (("auto", "safetensors"), _OTHER_WEIGHTS),
     "json_model_override_args": (("{}",), "the trainer reads config.json, so edit that"),
+    "model_config_parser": ((NAME,), "SGLang would lay its caches out for its own kernels"),
     "model_impl": (("auto", "sglang"), _OTHER_ARITHMETIC),
     **dict.fromkeys(
         ("attention_backend", "prefill_attention_backend", "decode_attention_backend"), ((NAME,), _OTHER_ARITHMETIC)

@@ -1,16 +1,19 @@
 """The exact head in SGLang's sampling step."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from sglang.srt.layers.logits_processor import SamplingMaskOutput
 from sglang.srt.layers.sampler import Sampler
-from sglang.srt.runtime_context import get_device
+from sglang.srt.runtime_context import get_device, get_model
 from torch import Tensor
 
 from samebits import head
+from samebits.checkpoint import read_config
 from samebits.kernels import select
 from samebits.kernels.interface import RowSampling
+from samebits.models import FAMILIES
 from samebits.serving.sampler_protocol import KEPT_SETS, MAX_KEPT_SET
 from samebits.sglang_plugin import notes
 
@@ -19,6 +22,7 @@ class ExactSampler(Sampler):
     def __init__(self) -> None:
         super().__init__()
         self._kernels = select(get_device().device)
+        self._contract = FAMILIES[read_config(Path(get_model().model_path)).model_type].contract
 
     def forward(
         self,
@@ -36,7 +40,8 @@ class ExactSampler(Sampler):
         settings = (x.reshape(-1).contiguous() for x in (info.temperatures, info.top_ks, info.top_ps, info.min_ps))
         temperature, top_k, top_p, min_p = settings
         ranked = info.facts.need_top_k or info.facts.need_top_p
-        distribution = kernels.distribution(logits, RowSampling(temperature, top_k, top_p, min_p, ranked))
+        logits, sampling = self._contract.temper(logits, RowSampling(temperature, top_k, top_p, min_p, ranked))
+        distribution = kernels.distribution(logits, sampling)
         # Every request is given a seed on arrival. SGLang leaves them out only when all rows are greedy.
         seeds = torch.zeros_like(distribution.cut) if info.facts.all_greedy else info.sampling_seeds.contiguous()
         tokens = kernels.draw(logits, distribution, seeds, positions.long() + 1)

@@ -20,7 +20,8 @@ _CPU_FLAGS = (
     " --disable-overlap-schedule --disable-decode-cuda-graph"
 )
 _PLUGIN_FLAGS = (
-    f"--attention-backend {NAME} --dtype bfloat16 --disable-prefill-cuda-graph --sampling-defaults openai"
+    f"--attention-backend {NAME} --model-config-parser {NAME}"
+    " --dtype bfloat16 --disable-prefill-cuda-graph --sampling-defaults openai"
     " --enable-lora --lora-target-modules all --max-lora-rank 256 --max-host-loras 16"
 )
 
@@ -60,7 +61,7 @@ def _plugin_arguments(arguments: list[str]) -> Any:
     from samebits.sglang_plugin.refusals import check_flags, check_tensor_parallelism
     from samebits.sglang_plugin.routes import add_routes
 
-    model = Checkpoint(arguments[arguments.index("--model-path") + 1]).build(torch.device("cpu"))
+    model = Checkpoint(arguments[arguments.index("--model-path") + 1]).build(torch.device("meta"))
     needed = ["--enable-return-routed-experts"] * bool(model.routing)
     if model.recurrent:
         needed += ["--mamba-ssm-dtype", "float32", *["--max-mamba-cache-size", "128"] * ("cpu" in arguments)]

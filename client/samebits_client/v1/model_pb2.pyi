@@ -36,6 +36,7 @@ class GetModelResponse(google.protobuf.message.Message):
     VOCABULARY_SIZE_FIELD_NUMBER: builtins.int
     CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
     SITES_FIELD_NUMBER: builtins.int
+    COMPONENTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The hub name or folder that the server was given."""
     vocabulary_size: builtins.int
@@ -50,6 +51,10 @@ class GetModelResponse(google.protobuf.message.Message):
     def sites(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The linear layers that an adapter can target, by their Hugging Face names."""
 
+    @property
+    def components(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What a full-parameter session can train."""
+
     def __init__(
         self,
         *,
@@ -58,9 +63,10 @@ class GetModelResponse(google.protobuf.message.Message):
         vocabulary_size: builtins.int = ...,
         context_length: builtins.int = ...,
         sites: collections.abc.Iterable[builtins.str] | None = ...,
+        components: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_length", b"context_length", "fingerprint", b"fingerprint", "name", b"name", "sites", b"sites", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["components", b"components", "context_length", b"context_length", "fingerprint", b"fingerprint", "name", b"name", "sites", b"sites", "vocabulary_size", b"vocabulary_size"]) -> None: ...
 
 global___GetModelResponse = GetModelResponse
 

@@ -76,7 +76,7 @@ class ModelServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UploadAdapter(self, request_iterator, context):
-        """Takes a PEFT LoRA adapter: the files adapter_config.json and adapter_model.safetensors.
+        """Takes a PEFT LoRA adapter, or full weights: the files adapter_config.json and adapter_model.safetensors.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class ModelServiceStub:
         samebits_client.v1.model_pb2.UploadAdapterRequest,
         samebits_client.v1.model_pb2.UploadAdapterResponse,
     ]
-    """Takes a PEFT LoRA adapter: the files adapter_config.json and adapter_model.safetensors."""
+    """Takes a PEFT LoRA adapter, or full weights: the files adapter_config.json and adapter_model.safetensors."""
 
     DownloadAdapter: grpc.UnaryStreamMultiCallable[
         samebits_client.v1.model_pb2.DownloadAdapterRequest,
@@ -64,7 +64,7 @@ class ModelServiceAsyncStub:
         samebits_client.v1.model_pb2.UploadAdapterRequest,
         samebits_client.v1.model_pb2.UploadAdapterResponse,
     ]
-    """Takes a PEFT LoRA adapter: the files adapter_config.json and adapter_model.safetensors."""
+    """Takes a PEFT LoRA adapter, or full weights: the files adapter_config.json and adapter_model.safetensors."""
 
     DownloadAdapter: grpc.aio.UnaryStreamMultiCallable[
         samebits_client.v1.model_pb2.DownloadAdapterRequest,
@@ -97,7 +97,7 @@ class ModelServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[samebits_client.v1.model_pb2.UploadAdapterRequest],
         context: _ServicerContext,
     ) -> typing.Union[samebits_client.v1.model_pb2.UploadAdapterResponse, collections.abc.Awaitable[samebits_client.v1.model_pb2.UploadAdapterResponse]]:
-        """Takes a PEFT LoRA adapter: the files adapter_config.json and adapter_model.safetensors."""
+        """Takes a PEFT LoRA adapter, or full weights: the files adapter_config.json and adapter_model.safetensors."""
 
     @abc.abstractmethod
     def DownloadAdapter(

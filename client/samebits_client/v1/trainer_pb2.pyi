@@ -89,6 +89,7 @@ class SessionConfig(google.protobuf.message.Message):
     LOSS_REDUCTION_FIELD_NUMBER: builtins.int
     DROPOUT_FIELD_NUMBER: builtins.int
     RANK_STABILISED_FIELD_NUMBER: builtins.int
+    COMPONENTS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """The LoRA rank."""
     alpha: builtins.float
@@ -111,6 +112,12 @@ class SessionConfig(google.protobuf.message.Message):
     def frozen_module_patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Sites whose names contain one of these are not trained."""
 
+    @property
+    def components(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Train these whole, in place of LoRA: any of "mlp", "experts" and "router". Such a session has no rank, targets or
+        value head, and no other session can be open beside it. What it publishes is named and used as an adapter is.
+        """
+
     def __init__(
         self,
         *,
@@ -123,9 +130,10 @@ class SessionConfig(google.protobuf.message.Message):
         loss_reduction: global___LossReduction.ValueType = ...,
         dropout: builtins.float = ...,
         rank_stabilised: builtins.bool = ...,
+        components: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_alpha", b"_alpha", "_seed", b"_seed", "alpha", b"alpha", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_alpha", b"_alpha", "_seed", b"_seed", "alpha", b"alpha", "dropout", b"dropout", "frozen_module_patterns", b"frozen_module_patterns", "loss_reduction", b"loss_reduction", "rank", b"rank", "rank_stabilised", b"rank_stabilised", "seed", b"seed", "target_modules", b"target_modules", "value_head", b"value_head"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_alpha", b"_alpha", "_seed", b"_seed", "alpha", b"alpha", "components", b"components", "dropout", b"dropout", "frozen_module_patterns", b"frozen_module_patterns", "loss_reduction", b"loss_reduction", "rank", b"rank", "rank_stabilised", b"rank_stabilised", "seed", b"seed", "target_modules", b"target_modules", "value_head", b"value_head"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_alpha", b"_alpha"]) -> typing.Literal["alpha"] | None: ...
     @typing.overload

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TrainerServiceStub(object):
-    """Trains LoRA sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics.
+    """Trains sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics.
     """
 
     def __init__(self, channel):
@@ -98,7 +98,7 @@ class TrainerServiceStub(object):
 
 
 class TrainerServiceServicer(object):
-    """Trains LoRA sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics.
+    """Trains sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics.
     """
 
     def CreateSession(self, request, context):
@@ -257,7 +257,7 @@ def add_TrainerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TrainerService(object):
-    """Trains LoRA sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics.
+    """Trains sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics.
     """
 
     @staticmethod

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class TrainerServiceStub:
-    """Trains LoRA sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics."""
+    """Trains sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     CreateSession: grpc.UnaryUnaryMultiCallable[
@@ -94,7 +94,7 @@ class TrainerServiceStub:
     """Deletes one of them."""
 
 class TrainerServiceAsyncStub:
-    """Trains LoRA sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics."""
+    """Trains sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics."""
 
     CreateSession: grpc.aio.UnaryUnaryMultiCallable[
         samebits_client.v1.trainer_pb2.CreateSessionRequest,
@@ -169,7 +169,7 @@ class TrainerServiceAsyncStub:
     """Deletes one of them."""
 
 class TrainerServiceServicer(metaclass=abc.ABCMeta):
-    """Trains LoRA sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics."""
+    """Trains sessions on one base model. docs/objectives.md defines the losses, their fields and the metrics."""
 
     @abc.abstractmethod
     def CreateSession(

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numba
@@ -21,6 +22,8 @@ from samebits.kernels.interface import (
     Factors,
     Heads,
     Kernels,
+    Listed,
+    Places,
     Products,
     Router,
     RowSampling,
@@ -28,8 +31,10 @@ from samebits.kernels.interface import (
     States,
     score_scale,
 )
+from samebits.kernels.quantised import CODE_VALUES, Matrix, Quantised
 
 ACCUMULATORS = ("fma", "hopper")
+_INDEX_ROWS = 64  # at a time
 _MEMORY = memoryview((ctypes.c_char * 2**62).from_address(1))
 _INT16 = np.dtype(np.int16)
 _NO_VECTOR, _NO_TABLE, _NO_ENTRIES = np.empty(0, np.int16), np.empty((0, 0), np.int32), np.empty(0, np.int64)
@@ -68,7 +73,7 @@ class _LoopRouter:
         name: str,
         x: Tensor,
         slots: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None,
         dtype: torch.dtype,
         assignment: Assignment | None = None,
@@ -82,7 +87,7 @@ class _LoopRouter:
                 self._kernels.add_lora(x[rows], self._slots[slot][name], out[rows])
         return out
 
-    def _by_expert(self, name: str, x: Tensor, slots: Tensor, weight: Tensor, assignment: Assignment) -> Tensor:
+    def _by_expert(self, name: str, x: Tensor, slots: Tensor, weight: Matrix, assignment: Assignment) -> Tensor:
         products = self._kernels.by_expert(assignment)
         out = products.product(x, weight)
         slots = slots.repeat_interleave(len(out) // len(slots))
@@ -104,17 +109,31 @@ class CpuKernels(TorchBackward):
     def product(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         addend: Tensor | None = None,
         scale: float = 1.0,
         dtype: torch.dtype = torch.bfloat16,
     ) -> Tensor:
+        weight = self.widened(weight)
         if addend is not None and addend.dim() == 2:
             out, bias = addend, None
         else:
             out, bias = torch.empty(x.shape[0], weight.shape[0], dtype=dtype), addend
         product.product(
             _bits(x), _bits(weight), scale, _bits(bias), _bits(out), out is addend, self._as_hopper, self.threads
+        )
+        return out
+
+    def widened(self, matrix: Matrix) -> Tensor:
+        if not isinstance(matrix, Quantised):
+            return matrix
+        out, encoding = torch.empty(matrix.shape, dtype=torch.bfloat16), matrix.encoding
+        codes, scales = matrix.codes.contiguous(), matrix.scales.to(torch.float32, copy=True).contiguous()
+        rowwise.dequantise(
+            np.ndarray(codes.flatten(0, -2).shape, np.uint8, _MEMORY, codes.data_ptr() - 1),  # as in `_bits`
+            *_arrays(scales.flatten(0, -2), CODE_VALUES[encoding.bits]),
+            encoding.width,
+            _bits(out.flatten(0, -2)),
         )
         return out
 
@@ -151,6 +170,32 @@ class CpuKernels(TorchBackward):
         return queries
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        return self._attend(queries, keys, values, sequences, score_scale(queries.shape[2]), None)
+
+    def attend_listed(self, queries: Tensor, keys: Tensor, listed: Listed) -> tuple[Tensor, Tensor]:
+        """Each row is a sequence in decode, whose table is its list."""
+        used, table = listed.slots.clamp(min=0).unique(return_inverse=True)
+        keys = keys.detach()[used, None]
+        lone = Sequences(listed.counts - 1, None, 1, table.int(), torch.arange(len(queries)))
+        out, log_sum = self._attend(queries, keys, keys, lone, listed.scale, listed.sinks)
+        return out[..., : listed.value_size].contiguous(), log_sum
+
+    def index(self, queries: Tensor, weights: Tensor, keys: Tensor, at: Places, step: int) -> Tensor:
+        out, first = weights.new_zeros(len(queries), at.reach // step), 0
+        for _, run in groupby(at.origins.tolist()):
+            end = first + len(list(run))
+            ends = torch.arange(1, (int(at.positions[end - 1]) + 1) // step + 1) * step - 1
+            own = keys[replace(at, origins=at.origins[first, None]).slots(ends[None])[0]]
+            for rows in torch.arange(first, end).split(_INDEX_ROWS) if len(own) else ():
+                scores = self.product(own, queries[rows].flatten(0, 1), dtype=torch.float32)
+                terms = scores.unflatten(1, (len(rows), -1)).relu_() * weights[rows]
+                out[rows, : len(own)] = torch.from_numpy(elementwise.pairwise(terms.numpy())[..., 0].T)
+            first = end
+        return out
+
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences, scale: float, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         out, log_sum = torch.empty_like(queries), torch.empty(queries.shape[:2], dtype=torch.float32)
         attention.attend(
             *map(_bits, (queries, keys, values)),
@@ -158,7 +203,8 @@ class CpuKernels(TorchBackward):
             np.arange(len(queries) + 1) if sequences.starts is None else sequences.starts.numpy(),
             _NO_TABLE if sequences.table is None else sequences.table.numpy(),
             _NO_ENTRIES if sequences.entries is None else sequences.entries.numpy(),
-            score_scale(queries.shape[2]),
+            scale,
+            np.empty(0, np.float32) if sinks is None else sinks.numpy(),
             _bits(out),
             log_sum.numpy(),
             self._as_hopper,
@@ -176,6 +222,7 @@ class CpuKernels(TorchBackward):
     def by_expert(self, assignment: Assignment) -> Products:
         return experts.ByExpert(self, assignment)
 
+    function = staticmethod(elementwise.function)
     gate = staticmethod(elementwise.gate)
     choose = staticmethod(experts.choose)
     assign = staticmethod(experts.assign)

@@ -41,7 +41,9 @@ def _merge(top: F, sums: Array, piece_top: F, piece: Array) -> F:
 
 
 @helper
-def _walk(q: Array, positions: Array, keys: Array, values: Array, slots: Array, scale: F, as_hopper: bool) -> Array:
+def _walk(
+    q: Array, positions: Array, keys: Array, values: Array, slots: Array, scale: F, sinks: Array, as_hopper: bool
+) -> Array:
     """Each query's weighted values, then its denominator, and last its maximum score."""
     rows, width = q.shape
     size = keys.shape[1]
@@ -53,6 +55,8 @@ def _walk(q: Array, positions: Array, keys: Array, values: Array, slots: Array, 
     top, piece_top = np.full(rows, NO_SCORE, F), np.empty(rows, F)
     block_slots, addresses = np.empty(BLOCK, np.int64), np.empty(PANEL, np.int64)
     prepared = prepare(q, as_hopper)
+    for r in range(rows if len(sinks) else 0):
+        top[r], sums[r, width] = sinks[r % len(sinks)], 1
     for cut in range(0, len(slots), CUT):
         piece[:] = 0
         piece_top[:] = NO_SCORE
@@ -88,6 +92,7 @@ def _attend_tile(
     slots: Array,
     kv_head: int,
     scale: F,
+    sinks: Array,
     out: Array,
     log_sum: Array,
     as_hopper: bool,
@@ -102,7 +107,7 @@ def _attend_tile(
             q[r, i] = widen(queries[r // group, kv_head * group + r % group, i])
     for j in range(len(slots)):
         slots[j] = slots[j] * kv_heads + kv_head
-    sums = _walk(q, row_positions, keys.reshape(-1, size), values.reshape(-1, size), slots, scale, as_hopper)
+    sums = _walk(q, row_positions, keys.reshape(-1, size), values.reshape(-1, size), slots, scale, sinks, as_hopper)
     for r in range(len(q)):
         token, head = r // group, kv_head * group + r % group
         inverse = F(1) / sums[r, width]
@@ -121,11 +126,13 @@ def attend(
     table: Array,
     entries: Array,
     scale: float,
+    sinks: Array,
     out: Array,
     log_sum: Array,
     as_hopper: bool,
     threads: int,
 ) -> None:
+    """There may be `sinks` only if there is one key head."""
     for thread in prange(threads):
         job = 0
         for s in range(len(starts) - 1):
@@ -139,4 +146,4 @@ def attend(
                     for j in range(len(slots)):
                         slots[j] = table[entries[s], j] if len(entries) else starts[s] + j
                     tile = (queries[rows], keys, values, positions[rows], slots)
-                    _attend_tile(*tile, kv_head, F(scale), out[rows], log_sum[rows], as_hopper)
+                    _attend_tile(*tile, kv_head, F(scale), sinks, out[rows], log_sum[rows], as_hopper)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels.interface import Distribution, Heads, Kernels, Sequences
+from samebits.kernels.quantised import Matrix
 
 _NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()  # without it, torch's bf16 products are slower than its float32
 
@@ -20,7 +21,8 @@ def _norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: 
 
 
 class TorchBackward(Kernels):
-    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+    def matmul(self, a: Tensor, b: Matrix, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        b = self.widened(b)
         if _NATIVE_BF16 and dtype == a.dtype:
             return a @ b if into is None else into.addmm_(a, b)
         if into is None:

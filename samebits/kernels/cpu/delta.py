@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels import rules
-from samebits.kernels.cpu.elementwise import exp, log, pairwise, rounded, sigmoid, silu, wide
+from samebits.kernels.cpu.elementwise import exp, pairwise, rounded, sigmoid, silu, softplus, wide
 from samebits.kernels.cpu.jit import Array, helper, kernel
 from samebits.kernels.cpu.scalar import F, fma
 from samebits.kernels.interface import Delta, Sequences, States
@@ -56,14 +56,6 @@ def _recur(queries: Array, keys: Array, values: Array, beta: Array, decay: Array
                 out[t, head, v] = sums[0, v]
 
 
-def _softplus(x: Array) -> Array:
-    small = exp(-abs(x))
-    sum_ = F(1) + small
-    # The factor restores what the sum rounded away.
-    with np.errstate(all="ignore"):
-        return np.maximum(x, F(0)) + np.where(sum_ == 1, small, log(sum_) * (small / (sum_ - F(1))))
-
-
 def _inputs(window: Array, b: Array, a: Array, d: Delta) -> list[Array]:
     """From the rows before the convolution, with those that precede them, to what `_recur` reads."""
     taps, rows = wide(d.convolution.flatten(1)), len(b)
@@ -74,7 +66,7 @@ def _inputs(window: Array, b: Array, a: Array, d: Delta) -> list[Array]:
     queries, keys = (x.reshape(rows, -1, d.key_size) for x in both)
     queries, keys = (x * (F(1) / np.sqrt(pairwise(x * x) + F(rules.DELTA_EPS))) for x in (queries, keys))
     parts = queries * F(d.key_size**-0.5), keys, values.reshape(rows, -1, d.value_size)
-    return [*(wide(rounded(x)) for x in parts), sigmoid(b), exp(-exp(wide(d.a_log)) * _softplus(a + wide(d.dt_bias)))]
+    return [*(wide(rounded(x)) for x in parts), sigmoid(b), exp(-exp(wide(d.a_log)) * softplus(a + wide(d.dt_bias)))]
 
 
 def delta(x: Tensor, d: Delta, sequences: Sequences, states: States | None) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from samebits.kernels.cpu import scalar
 from samebits.kernels.cpu.jit import Array, serial
+from samebits.kernels.interface import FunctionName
 
 F = np.float32
 
@@ -39,6 +40,19 @@ def sigmoid(x: Array) -> Array:
 
 def silu(x: Array) -> Array:
     return x / (F(1) + exp(-x))
+
+
+def softplus(x: Array) -> Array:
+    small = exp(-abs(x))
+    sum_ = F(1) + small
+    # The factor restores what the sum rounded away.
+    with np.errstate(all="ignore"):
+        return np.maximum(x, F(0)) + np.where(sum_ == 1, small, log(sum_) * (small / (sum_ - F(1))))
+
+
+def function(x: Tensor, name: FunctionName) -> Tensor:
+    functions: dict[str, Array] = {"exp": exp, "sigmoid": sigmoid, "softplus": softplus, "sqrt": np.sqrt}
+    return torch.from_numpy(functions[name](wide(x)))
 
 
 def pairwise(terms: Array) -> Array:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samebits.kernels.cpu.elementwise import F, exp, pairwise, rounded, sigmoid, wide
 from samebits.kernels.interface import Assignment, Choice, Products
+from samebits.kernels.quantised import Matrix
 
 
 def choose(scores: Tensor, choice: Choice, recorded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,7 +52,7 @@ class ByExpert(Products):
     def product(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         addend: Tensor | None = None,
         scale: float = 1.0,
         dtype: torch.dtype = torch.bfloat16,
@@ -62,7 +63,7 @@ class ByExpert(Products):
             out[pairs] = self._plain.product(self._rows(x, pairs), weight[expert], earlier, scale, dtype)
         return out
 
-    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+    def matmul(self, a: Tensor, b: Matrix, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
         out = a.new_empty(len(a), b.shape[2], dtype=dtype) if into is None else into
         for expert, pairs in self._members:
             out[pairs] = self._plain.matmul(a[pairs], b[expert], dtype, None if into is None else into[pairs])

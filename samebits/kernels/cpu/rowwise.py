@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and RoPE: float32 inside, and one rounding at the end."""
+"""RMSNorm, SwiGLU, dequantising and RoPE: float32 inside, and one rounding at the end."""
 
 import numpy as np
 from numba import prange
@@ -44,6 +44,25 @@ def _swiglu_row(gates: Array, ups: Array, out: Array) -> None:
 def swiglu(gate_up: Array, out: Array) -> None:
     for r in prange(len(out)):
         _swiglu_row(gate_up[r], gate_up[r, out.shape[1] :], out[r])
+
+
+@helper
+def _dequantise_block(codes: Array, table: Array, scale: F, out: Array) -> None:
+    if len(table) == 256:
+        for i in range(len(out)):
+            out[i] = narrow(table[codes[i]] * scale)
+    else:
+        for i in range(len(out)):
+            out[i] = narrow(table[codes[i // 2] >> 4 * (i % 2) & 15] * scale)
+
+
+@kernel
+def dequantise(codes: Array, scales: Array, table: Array, width: int, out: Array) -> None:
+    """`table` has each code's value."""
+    step = width if len(table) == 256 else width // 2
+    for r in prange(len(out)):
+        for b in range(scales.shape[1]):
+            _dequantise_block(codes[r, b * step :], table, scales[r, b], out[r, b * width : (b + 1) * width])
 
 
 @helper

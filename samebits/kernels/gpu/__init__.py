@@ -14,12 +14,15 @@ from samebits.kernels.gpu import (
     experts,
     gated,
     head,
+    listed,
     output_gate,
+    quantised,
     rowwise,
 )
-from samebits.kernels.gpu.product import Dispatch, matmul
+from samebits.kernels.gpu.product import FEW_ROWS, Dispatch, matmul
 from samebits.kernels.gpu.router import TableRouter
 from samebits.kernels.interface import Assignment, Kernels, Products, Router
+from samebits.kernels.quantised import Matrix, Quantised
 
 
 class GpuKernels(Kernels):
@@ -40,12 +43,17 @@ class GpuKernels(Kernels):
     def product(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         addend: Tensor | None = None,
         scale: float = 1.0,
         dtype: torch.dtype = torch.bfloat16,
     ) -> Tensor:
-        return self.products(x, weight, addend, scale, dtype)
+        if isinstance(weight, Quantised) and len(x) <= FEW_ROWS:
+            return quantised.product(x, weight, addend, dtype)
+        return self.products(x, self.widened(weight), addend, scale, dtype)
+
+    def matmul(self, a: Tensor, b: Matrix, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        return matmul(a, self.widened(b), dtype, into)
 
     def router(self, names: Sequence[str], slots: int, max_rank: int) -> Router:
         return TableRouter(self, names, slots, max_rank)
@@ -62,11 +70,15 @@ class GpuKernels(Kernels):
         fits = gated.fits(len(b) // 2, low.shape[1], len(a))
         return (gated.swiglu_backward if fits else super().adapted_swiglu_backward)(grad, base, low, b, grad_low, a)
 
+    widened = staticmethod(quantised.widened)
     add_norm = staticmethod(rowwise.add_norm)
     swiglu = staticmethod(rowwise.swiglu)
     rotate = staticmethod(rowwise.rotate)
     gate = staticmethod(output_gate.gate)
     attend = staticmethod(attention.attend)
+    attend_listed = staticmethod(listed.attend_listed)
+    index = staticmethod(listed.index)
+    function = staticmethod(listed.function)
     delta = staticmethod(delta.delta)
     choose = staticmethod(experts.choose)
     assign = staticmethod(experts.assign)
@@ -75,7 +87,6 @@ class GpuKernels(Kernels):
     logprobs = staticmethod(head.logprobs)
     draw = staticmethod(head.draw)
 
-    matmul = staticmethod(matmul)
     norm_backward = staticmethod(rowwise.norm_backward)
     swiglu_backward = staticmethod(rowwise.swiglu_backward)
     rotate_backward = staticmethod(rowwise.rotate_backward)

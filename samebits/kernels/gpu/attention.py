@@ -1,4 +1,4 @@
-"""Causal attention. Prefill and decode share `_walk` and `_merge`, and differ in who takes which piece."""
+"""Causal attention. Prefill and decode share `_walk` and `merge`, and differ in who takes which piece."""
 
 import torch
 import triton
@@ -12,6 +12,25 @@ from samebits.kernels.interface import Sequences, score_scale
 
 _NO_SCORE = tl.constexpr(rules.NO_SCORE)
 _DECODE_PROGRAMS = 1024  # decode spreads pieces over about this many programs
+
+
+@triton.jit
+def weigh(
+    scores: tl.tensor,
+    values: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+) -> tl.tensor:
+    """One block's step of the online softmax."""
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = exp2(scores - new_top[:, None]).to(tl.bfloat16)
+    decay = exp2(top - new_top)[:, None]
+    # The denominator is a product with ones: tl.sum's order would depend on the tile.
+    total = tl.dot(weights, tl.full((scores.shape[1], 16), 1.0, tl.bfloat16), total * decay)
+    return new_top, total, tl.dot(weights, tl.load(values + at, inside, 0.0), sums * decay)
 
 
 @triton.jit
@@ -34,7 +53,6 @@ def _walk(
 ) -> tl.tensor:
     """The online softmax over keys [first, last). Unless MASKED, they are whole blocks that every row sees."""
     i = tl.arange(0, q.shape[1])[None, :]
-    ones = tl.full((BLOCK, 16), 1.0, tl.bfloat16)
     for start in range(first, last, BLOCK):
         j = start + tl.arange(0, BLOCK)
         slot = tl.minimum(j, last - 1) if MASKED else j
@@ -44,23 +62,17 @@ def _walk(
         scores = tl.dot(q, tl.trans(tl.load(keys + at, i < SIZE, 0.0))) * scale
         if MASKED:
             scores = tl.where(j[None, :] <= positions[:, None], scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = exp2(scores - new_top[:, None]).to(tl.bfloat16)
-        decay = exp2(top - new_top)[:, None]
-        # The denominator is a product with ones: tl.sum's order would depend on the tile.
-        total = tl.dot(weights, ones, total * decay)
-        sums = tl.dot(weights, tl.load(values + at, i < SIZE, 0.0), sums * decay)
-        top = new_top
+        top, total, sums = weigh(scores, values, at, i < SIZE, top, total, sums)
     return top, total, sums
 
 
 @triton.jit
-def _nothing(ROWS: tl.constexpr, BD: tl.constexpr) -> tl.tensor:
+def nothing(ROWS: tl.constexpr, BD: tl.constexpr) -> tl.tensor:
     return tl.full((ROWS,), _NO_SCORE, tl.float32), tl.zeros((ROWS, 16), tl.float32), tl.zeros((ROWS, BD), tl.float32)
 
 
 @triton.jit
-def _merge(
+def merge(
     top: tl.tensor, total: tl.tensor, sums: tl.tensor, piece_top: tl.tensor, piece_total: tl.tensor, piece: tl.tensor
 ) -> tl.tensor:
     new_top = tl.maximum(top, piece_top)
@@ -132,10 +144,10 @@ def _prefill(
     for cut in range(0, length, CUT):
         last = tl.minimum(cut + CUT, length)
         middle = tl.maximum(cut, tl.minimum(shared, last))
-        a, b, c = _nothing(BM, BD)
+        a, b, c = nothing(BM, BD)
         a, b, c = _walk(q, keys, values, table, own, cut, middle, a, b, c, scale, KV_HEADS * SIZE, SIZE, BLOCK, False)
         a, b, c = _walk(q, keys, values, table, own, middle, last, a, b, c, scale, KV_HEADS * SIZE, SIZE, BLOCK, True)
-        top, total, sums = _merge(top, total, sums, a, tl.max(b, 1), c)
+        top, total, sums = merge(top, total, sums, a, tl.max(b, 1), c)
     _finish(top, total, sums, out, log_sum, cells, rows < end, SIZE)
 
 
@@ -174,7 +186,7 @@ def _decode_pieces(
     own = tl.zeros((BM,), tl.int32) + length - 1
     for cut in range(tl.program_id(2) * CUT, length, tl.num_programs(2) * CUT):
         last = tl.minimum(cut + CUT, length)
-        a, b, c = _nothing(BM, BD)
+        a, b, c = nothing(BM, BD)
         a, b, c = _walk(q, keys, values, table, own, cut, last, a, b, c, scale, KV_HEADS * SIZE, SIZE, BLOCK, True)
         at = partial + (cells * pieces + cut // CUT) * (BD + 4)
         tl.store(at[:, None] + i, c, g[:, None] < GROUP)
@@ -200,7 +212,7 @@ def _decode_merge(
     for piece in tl.range(tl.load(positions + tl.program_id(0)).to(tl.int32) // CUT + 1, loop_unroll_factor=4):
         at = partial + (cell * pieces + piece) * (BD + 4)
         piece_sums = tl.load(at[:, None] + tl.arange(0, BD)[None, :])
-        top, total, sums = _merge(top, total, sums, tl.load(at + BD), tl.load(at + BD + 1), piece_sums)
+        top, total, sums = merge(top, total, sums, tl.load(at + BD), tl.load(at + BD + 1), piece_sums)
     _finish(top, total, sums, out, log_sum, cell, cell >= 0, SIZE)
 
 

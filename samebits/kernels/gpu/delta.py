@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits.kernels import rules
 from samebits.kernels.gpu.rowwise import power_of_two
-from samebits.kernels.gpu.scalar import CHAINED, exp, follow, log, pairwise, prefetch, reciprocal, sigmoid
+from samebits.kernels.gpu.scalar import CHAINED, exp, follow, pairwise, prefetch, reciprocal, sigmoid, softplus
 from samebits.kernels.interface import Delta, Sequences, States
 
 EPS, _LANES = tl.constexpr(rules.DELTA_EPS), tl.constexpr(rules.DELTA_LANES)
@@ -66,13 +66,6 @@ def convolved(
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = exp(-tl.abs(x))
-    total = 1.0 + small
-    return tl.maximum(x, 0.0) + tl.where(total == 1, small, log(total) * tl.div_rn(small, total - 1.0))
-
-
-@triton.jit
 def _prepare(
     x: tl.tensor,
     taps: tl.tensor,
@@ -119,7 +112,7 @@ def _prepare(
     else:
         head = part - 2 * KEY_HEADS
         at, own = x + m * WIDTH + CHANNELS + HEADS * V + head, gates + ((begin + m) * HEADS + head) * GATES
-        rate = _softplus(tl.load(at + HEADS, m < length, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32))
+        rate = softplus(tl.load(at + HEADS, m < length, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32))
         fading = -exp(tl.load(a_log + head).to(tl.float32)) * rate
         tl.store(own, sigmoid(tl.load(at, m < length, 0.0).to(tl.float32)), m < length)
         tl.store(own + 1, exp(fading), m < length)

@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.kernels.gpu import quantised
 from samebits.kernels.gpu.product import triton_product
 from samebits.kernels.gpu.rowwise import power_of_two
 from samebits.kernels.gpu.scalar import CHAINED, exp, follow, pairwise, sigmoid
 from samebits.kernels.interface import Assignment, Choice, Products
+from samebits.kernels.quantised import Matrix, Quantised
 
 _LOWEST = tl.constexpr(-(2**63))
 _FOLD_BLOCK = 1024
@@ -205,15 +207,17 @@ class ByExpert(Products):
     def product(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         addend: Tensor | None = None,
         scale: float = 1.0,
         dtype: torch.dtype = torch.bfloat16,
     ) -> Tensor:
+        if isinstance(weight, Quantised):
+            return quantised.product(x, weight, None, dtype, self._assignment)
         return triton_product(x, weight, addend, scale, dtype, assignment=self._assignment)
 
-    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
-        return self.product(a, b.mT, into, dtype=dtype)
+    def matmul(self, a: Tensor, b: Matrix, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        return self.product(a, quantised.widened(b).mT, into, dtype=dtype)
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
         order, starts, m, n = self._assignment.order, self._assignment.starts, a.shape[1], b.shape[1]

@@ -17,7 +17,7 @@ from samebits.kernels.gpu.scalar import CHAINED, follow
 from samebits.kernels.interface import Assignment
 
 _log = logging.getLogger(__name__)
-_CUBLAS_ROWS = 257  # from here on cuBLAS is faster
+FEW_ROWS = 256  # for more, cuBLAS is faster
 _CUBLAS_STEP = 64
 _MAX_EXPERTS = tl.constexpr(rules.MAX_EXPERTS)
 
@@ -227,7 +227,7 @@ class Dispatch:
     def __call__(self, x: Tensor, weight: Tensor, addend: Tensor | None, scale: float, dtype: torch.dtype) -> Tensor:
         (rows, depth), columns = x.shape, weight.shape[0]
         if (
-            rows >= _CUBLAS_ROWS
+            rows > FEW_ROWS
             and min(depth, columns) >= 1024
             and depth % _CUBLAS_STEP == columns % _CUBLAS_STEP == 0
             and scale == 1

@@ -12,14 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.gpu.product import Tile, accumulate, choose_tile, expert_tile, own_rows, row_plan
+from samebits.kernels.gpu.product import FEW_ROWS, Tile, accumulate, choose_tile, expert_tile, own_rows, row_plan
 from samebits.kernels.gpu.scalar import follow
 from samebits.kernels.interface import RANK_STEP, Assignment, Factors, Kernels
+from samebits.kernels.quantised import Matrix, Quantised
 
 _FIELDS = tl.constexpr(4)  # of a table entry: the addresses of a and b, the rank, and the scale's float32 bits
 _STEP = tl.constexpr(RANK_STEP)
 _RANKS_AT_ONCE = 96  # the first kernel takes a wider adapter in several turns
-_FEW_ROWS = 256
 _SHRINK_TILE = Tile(64, 32, 128, 4, 4)
 
 
@@ -116,7 +116,7 @@ def _tiles(rows: int, columns: int, depth: int) -> tuple[Tile, Tile]:
         height = 16 if rows <= 16 else 64
         first = Tile(height, 64, 128, 4, 6) if columns <= 16384 else Tile(height, 128, 64, 4, 4)
         return first, Tile(height, 128, 32, 4, 3)
-    return _SHRINK_TILE if rows > _FEW_ROWS else choose_tile(rows, columns, depth), Tile(64, 128, 32, 4, 3)
+    return _SHRINK_TILE if rows > FEW_ROWS else choose_tile(rows, columns, depth), Tile(64, 128, 32, 4, 3)
 
 
 class TableRouter:
@@ -140,7 +140,7 @@ class TableRouter:
         name: str,
         x: Tensor,
         slots: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None,
         dtype: torch.dtype,
         assignment: Assignment | None = None,
@@ -152,18 +152,19 @@ class TableRouter:
         )
         first, second = _tiles(rows, columns, depth)
         # With few rows, a kernel of their own for the a factors would mostly wait, so they join the base product's.
-        joint = rows <= _FEW_ROWS or assignment is not None
+        joint = (rows <= FEW_ROWS or assignment is not None) and not isinstance(weight, Quantised)
+        products = self._kernels.by_expert(assignment) if assignment else self._kernels
         if assignment:
             first = expert_tile(rows, len(weight), columns, depth)
             first = first._replace(columns=min(first.columns, 128))
             second = second._replace(rows=min(first.rows, 64))
-        out = x.new_empty(rows, columns, dtype=dtype) if joint else self._kernels.product(x, weight, bias, dtype=dtype)
+        out = x.new_empty(rows, columns, dtype=dtype) if joint else products.product(x, weight, bias, dtype=dtype)
         low, shares = x.new_empty(rows, self._width), 1 if assignment else -(-_RANKS_AT_ONCE // first.columns)
         extra, (count, plan) = shares * len(table), row_plan(rows, first.rows, assignment)
         _base_and_shrink[count, extra + joint * -(-columns // first.columns)](
             *(
                 x,
-                weight,
+                weight if joint else x,
                 bias,
                 out,
                 slots,

@@ -80,6 +80,13 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = exp(-tl.abs(x))
+    total = 1.0 + small
+    return tl.maximum(x, 0.0) + tl.where(total == 1, small, log(total) * tl.div_rn(small, total - 1.0))
+
+
+@triton.jit
 def pairwise(sums: tl.tensor) -> tl.tensor:
     """[rows, 1] from [rows, a power of two]. A sum of two terms has only one order."""
     for _ in tl.static_range(20):
