@@ -111,6 +111,9 @@ def parse(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], program: P
                 f"the weights' {name} is {found.get(name, 'missing')},"
                 f" but this model needs {expected.get(name, 'none')}"
             )
+    for name, x in tensors.items():
+        if ((x.view(torch.uint8) & 127) == 127).any() if x.element_size() == 1 else not x.isfinite().all():
+            raise InvalidInputError(f"the weights' {name} holds NaN or infinity")
     weights = FullWeights.from_message(tensors, chosen, program)
     if settings.get("digest") != weights.digest:
         raise InvalidInputError(

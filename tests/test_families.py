@@ -170,12 +170,12 @@ SERVED = {  # a GPU's sampler takes the extra buffer by itself
 
 
 def checkpoint(folder, name, **changes):
-    """The frontier families are quantised, as published."""
+    """The frontier families are quantised, as published, and so is Qwen3-MoE."""
     if name in tiny.FRONTIER:
         return write_published(folder, tiny.FRONTIER[name])
     config = copy.deepcopy(tiny.SPARSE[name])
     config.get("text_config", config).update(changes)
-    return write_checkpoint(folder, config)
+    return (write_published if name == "qwen3-moe" else write_checkpoint)(folder, config)
 
 
 @pytest.fixture(scope="module", params=list(map(full, SERVED)))

@@ -7,7 +7,7 @@ import pytest
 import statement
 import tiny
 import torch
-from quantising import deepseek_name, one_by_one
+from quantising import deepseek_name, one_by_one, write_published
 from safetensors.torch import load_file, save_file
 from support import assert_close, assert_same_bits, assert_same_logprobs, normal, numpy, tokens
 from test_families import assert_gradients_agree, peer_with_routes
@@ -102,6 +102,21 @@ def test_so_they_do_in_a_layer_of_the_published_width(config, tmp_path):
     """The widths are transformers' defaults."""
     few = {"n_routed_experts": 2, "num_experts_per_tok": 1, "vocab_size": 301, "max_position_embeddings": 128}
     assert_a_cache_keeps_the_bits(write_checkpoint(tmp_path, config | few), select())
+
+
+@pytest.mark.slow_to_interpret
+@pytest.mark.parametrize("name", tiny.FRONTIER)
+def test_a_quantised_layer_has_a_cpus_bits_and_gradients_with_any_kernels(name, kernels, tmp_path):
+    one = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "compress_ratios": [4], "index_topk": 3}
+    folder, found = write_published(tmp_path, tiny.FRONTIER[name] | one), []
+    for each in (kernels, select("cpu", kernels.accumulator)):
+        model = Program(str(folder), each).load().model
+        lora = hashed_adapter(model.sites, 3, 0, [""]).products(model, each.device)
+        start, *rest = model.begin(batch := Batch.packed(each, SEQUENCE[:21], [20, 1], lora))
+        hidden = model.end(model.through_layers((start.requires_grad_(), *rest), batch), batch)
+        found.append((hidden, *torch.autograd.grad(hidden, start, hidden.detach().flip(0))))
+    assert_same_bits(found[0][0], found[1][0])
+    assert_close(found[0][1], found[1][1], 0.02)
 
 
 def test_deepseeks_own_names_are_those_that_transformers_reads(folders, tmp_path):

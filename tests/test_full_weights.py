@@ -1,6 +1,7 @@
 """Full-parameter training, and publishing whole weights."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -112,12 +113,20 @@ def test_damaged_or_partial_weights_are_refused_by_name(glm, tmp_path):
         "up_proj.weight is .torch.bfloat16": ({name: flipped.bfloat16()}, {}),
         "lm_head.weight is .* needs none": ({"lm_head.weight": flipped.clone()}, {}),
         "'attn' is no component of this model; it has mlp, router, experts": ({}, {"components": ["attn"]}),
+        "up_proj.weight holds NaN": ({name: torch.full(flipped.shape, torch.nan).to(flipped.dtype)}, {}),
+        "scale_inv holds NaN or infinity": ({f"{name}_scale_inv": tensors[f"{name}_scale_inv"] / 0}, {}),
         "must be a list": ({}, {"components": "mlp"}),
     }
     for words, (changed, settings) in cases.items():
         given = save({key: x for key, x in (tensors | changed).items() if x is not None})
         with pytest.raises(InvalidInputError, match=words):
             adapters.parse(given, json.dumps(config | settings), glm)
+
+
+@pytest.mark.parametrize("setting", [{"rank": 2}, {"alpha": np.nan}, {"value_head": True}], ids=str)
+def test_loras_settings_are_refused(glm, setting):
+    with pytest.raises(InvalidInputError, match=f"{next(iter(setting))} is for LoRA"):
+        replace(config_of(["mlp"]), **setting).check(glm)
 
 
 def test_four_bit_experts_are_not_trained(tmp_path):
@@ -197,6 +206,8 @@ def test_three_published_steps_lower_the_loss_stay_exact_and_resume(own, tmp_pat
     assert_same_tensors(saved_tensors(own.trainer, resumed), expected)
     assert resumed.save_weights_and_get_sampling_client().adapter_digest == samplers[-1].adapter_digest
     resumed.close()
+    with refused("INVALID_ARGUMENT", "names full weights"):
+        service.create_lora_training_client(adapter_digest=samplers[0].adapter_digest)
     further = service.create_full_training_client(adapter_digest=samplers[0].adapter_digest)
     assert further.save_weights_and_get_sampling_client().adapter_digest == samplers[0].adapter_digest
     further.close()
@@ -247,7 +258,10 @@ def test_such_a_session_has_the_base_model_to_itself(own):
     path = lora.save_state("lora").result().path
     with refused("FAILED_PRECONDITION", "needs the base model to itself", "1 other"):
         service.create_full_training_client(components=["mlp"])
+    digest = lora.save_weights_for_sampler().result().adapter_digest
     lora.close()
+    with refused("INVALID_ARGUMENT", "names a LoRA adapter"):
+        service.create_full_training_client(adapter_digest=digest)
     with refused("INVALID_ARGUMENT", "'norms' is no component"):
         service.create_full_training_client(components=["norms"])
     session = service.create_full_training_client(components=["mlp"])

@@ -51,8 +51,8 @@ class SessionConfig:
     def check(self, program: Program) -> None:
         available = program.sites
         if self.components:
-            for name in ("rank", "target_modules", "value_head", "frozen_module_patterns"):
-                if getattr(self, name):
+            for name in ("rank", "alpha", "rank_stabilised", "target_modules", "value_head", "frozen_module_patterns"):
+                if self.alpha != DEFAULT_ALPHA if name == "alpha" else getattr(self, name):
                     raise InvalidInputError(f"{name} is for LoRA, but this session names components to train whole")
             check_components(self.components, program)
             return

@@ -92,8 +92,11 @@ class TrainerService:
         config = _config(request.config)
         tensors: Tensors = {}
         adapter = self._tenant().store.get(request.adapter_digest) if request.adapter_digest else None
+        if adapter and isinstance(adapter, FullWeights) != bool(config.components):
+            kind = "a LoRA adapter" if config.components else "full weights"
+            raise InvalidInputError(f"{request.adapter_digest} names {kind}, but this session is of the other kind")
         if isinstance(adapter, FullWeights):
-            config = replace(config, rank=0, target_modules=[], components=adapter.components)
+            config = replace(config, components=adapter.components)
             tensors = {name: unrounded(matrix) for name, matrix in adapter.matrices.items()}
         elif adapter:
             config = replace(

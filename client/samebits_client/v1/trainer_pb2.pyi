@@ -201,7 +201,7 @@ class CreateSessionRequest(google.protobuf.message.Message):
     """Optional. A request that repeats an open session's key gets that session."""
     @property
     def config(self) -> global___SessionConfig:
-        """Its settings. An adapter overrides the rank, scale and targets; a checkpoint, all of them."""
+        """Its settings. An adapter overrides the rank, scale and targets; full weights, the components; a checkpoint, all."""
 
     def __init__(
         self,
