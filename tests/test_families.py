@@ -151,24 +151,6 @@ def test_an_adapter_that_peft_saved_for_the_experts_is_read(tmp_path, parameters
     assert gaps[0] < gaps[1] / 3
 
 
-BUFFERED = [
-    "--mamba-radix-cache-strategy",
-    "extra_buffer",
-    "--mamba-track-interval",
-    64,
-    "--hybrid-cache-checkpoints-level",
-    3,
-]
-SERVED = {  # a GPU's sampler takes the extra buffer by itself
-    "qwen3.5-moe": ("qwen3.5-moe", []),
-    "qwen3-moe": ("qwen3-moe", []),
-    "qwen3.5": ("qwen3.5", []),
-    "state copies": ("qwen3.5-moe", BUFFERED),
-    "glm": ("glm", []),
-    "deepseek": ("deepseek", []),
-}
-
-
 def checkpoint(folder, name, **changes):
     """The frontier families are quantised, as published, and so is Qwen3-MoE."""
     if name in tiny.FRONTIER:
@@ -178,10 +160,10 @@ def checkpoint(folder, name, **changes):
     return (write_published if name == "qwen3-moe" else write_checkpoint)(folder, config)
 
 
-@pytest.fixture(scope="module", params=list(map(full, SERVED)))
+@pytest.fixture(scope="module", params=list(map(full, [*tiny.SPARSE, *tiny.FRONTIER])))
 def served(request):
-    name, flags = SERVED[request.param]
-    flags = [*flags, "--chunked-prefill-size", 64, "--max-total-tokens", 16384]
+    name = request.param
+    flags = ["--chunked-prefill-size", 64, "--max-total-tokens", 16384]
     if GPU:
         flags += ["--cuda-graph-bs-decode", 1, 24, "--max-running-requests", 24, "--max-mamba-cache-size", 200]
     with Stack() as stack:

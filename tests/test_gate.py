@@ -101,7 +101,7 @@ def test_a_good_build_passes_with_every_condition_confirmed(sampler, model):
     assert (
         report.result == pb.GATE_RESULT_PARITY and report.verdict.tokens_differing == 0 < report.verdict.draws_checked
     )
-    assert seen(report)["warm-cache"] == "up to 40 cached tokens" and seen(report)["alone"] == "0 cached tokens"
+    assert seen(report)["warm-cache"] == "up to 64 cached tokens" and seen(report)["alone"] == "0 cached tokens"
     assert (
         seen(report)["chunk-edges"] == "up to 3 prefill passes" and "filling the cache" in report.probes[-2].description
     )
