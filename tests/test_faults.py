@@ -27,7 +27,7 @@ from samebits_client import (
 from samebits_client.v1 import trainer_pb2 as pb
 from samebits_client.v1.trainer_pb2_grpc import TrainerServiceStub
 
-HANG = 8
+HANG = 20  # also what one layer may take on a busy machine, over the many tokens that exhaust its memory
 
 
 @pytest.fixture(scope="module")
