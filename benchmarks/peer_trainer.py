@@ -34,11 +34,20 @@ def main(folder: str, variant: str, length: str) -> None:
     if variant != "plain":
         from liger_kernel import transformers as liger
 
-        own = variant == "liger"  # the compiler does better with Liger's loss alone
-        patch = getattr(liger, f"apply_liger_kernel_to_{config.model_type.removesuffix('_text')}")
-        patch(rope=own and "3_5" not in config.model_type, rms_norm=own, swiglu=own)
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
-    linear = [name for name, m in base.model.named_modules() if isinstance(m, torch.nn.Linear)]
+        # The compiler does better with Liger's loss alone, and Liger's RoPE is not Qwen3.5's.
+        without = ["rope", "rms_norm", "swiglu"] if variant == "compile" else ["rope"] * ("3_5" in config.model_type)
+        if patch := getattr(liger, f"apply_liger_kernel_to_{config.model_type.removesuffix('_text')}", None):
+            patch(**dict.fromkeys(without, False))
+        else:
+            print(f"Liger has nothing for {config.model_type}.", file=sys.stderr)
+    if vars(config).pop("quantization_config", None):  # it has no backward pass through those, so it gets bf16
+        with torch.device(device):
+            base = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        for table in (x for name, x in base.named_buffers() if name.endswith("tid2eid")):
+            table.random_(config.n_routed_experts)
+    else:
+        base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
+    linear = [name for name, m in base.model.named_modules() if type(m) is torch.nn.Linear and "indexer" not in name]
     experts = [name for name, weight in base.named_parameters() if ".experts." in name]
     lora = peft.LoraConfig(
         r=RANK, target_modules=[f"model.{name}" for name in linear], target_parameters=experts or None

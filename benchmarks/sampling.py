@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import httpx
+import torch
 from common import GPU, random_tokens, report
 from peer_trainer import RANK
 
+from samebits.checkpoint import Checkpoint
 from samebits.serving.sampler_client import SamplerClient, parse_answer
 from samebits.stack import Server, Stack
 from samebits.synthetic import write_adapter
@@ -20,6 +22,8 @@ BATCHES, STEPS = ((1, 64), 256) if GPU else ((1, 8), 48)
 
 class Sampler:
     """Requests as any SGLang client makes them. The plugin's answers are kept, to be checked."""
+
+    name = "stock SGLang"
 
     def __init__(self, server: Server) -> None:
         self.url, self.rollouts = server.url, []
@@ -46,6 +50,24 @@ class Sampler:
 
     def prefill(self, length: int) -> float:
         return length / min(self.seconds([random_tokens(length)], 1) for _ in range(4))
+
+
+class Bandwidth:
+    """In place of a peer: the speed if reading each weight once a pass, at a plain copy's rate, were all the work."""
+
+    name = "the limit of memory bandwidth"
+
+    def __init__(self, model: Path) -> None:
+        import triton
+
+        self._model, x = Checkpoint(str(model)).build(torch.device("meta")), torch.rand(1 << 28, device="cuda")
+        self._rate = 2000 * x.nbytes / triton.testing.do_bench(x.clone, return_mode="median")
+
+    def decode(self, batch: int, context: int = 0) -> float:
+        """Each row chooses its experts at random."""
+        routing, weights = self._model.routing, [*self._model.layers.parameters(), self._model.lm_head.weight]
+        share = 1 - (1 - routing.count / routing.experts) ** batch
+        return batch * self._rate / sum(x.nbytes * (share if x.dim() == 3 else 1) for x in weights)
 
 
 def assert_parity(service: ServiceClient, rollouts: Sequence[Rollout]) -> None:
@@ -75,13 +97,16 @@ def _mixed_adapters(stack: Stack, model: Path, service: ServiceClient, ours: Sam
 
 
 def compare(
-    parts: Sequence[str], stack: Stack, model: Path, service: ServiceClient, ours: Sampler, stock: Sampler
+    parts: Sequence[str], stack: Stack, model: Path, service: ServiceClient, ours: Sampler, peer: Sampler | Bandwidth
 ) -> None:
     for batch in BATCHES if "decode" in parts else ():
-        report(f"Decode with logprobs, batch {batch}", ours.decode(batch), "stock SGLang", stock.decode(batch))
+        report(f"Decode with logprobs, batch {batch}", ours.decode(batch), peer.name, peer.decode(batch))
     if "adapters" in parts:
         _mixed_adapters(stack, model, service, ours)
     if GPU and "long" in parts:
-        report("Prefill of 8,192 tokens", ours.prefill(8192), "stock SGLang", stock.prefill(8192))
-        report("Decode at a context of 16,384", ours.decode(1, 16384), "stock SGLang", stock.decode(1, 16384))
+        if isinstance(peer, Sampler):
+            report("Prefill of 8,192 tokens", ours.prefill(8192), peer.name, peer.prefill(8192))
+        else:
+            print(f"prefill of 8,192 tokens: {ours.prefill(8192):,.0f} tokens/s")
+        report("Decode at a context of 16,384", ours.decode(1, 16384), peer.name, peer.decode(1, 16384))
     assert_parity(service, ours.rollouts)

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import geometries
 import sampling
 import torch
 import training
@@ -19,11 +20,10 @@ from common import GPU
 from samebits.hub import model_folder
 from samebits.sglang_plugin.launcher import environment
 from samebits.stack import Server, Stack, wait_for
-from samebits.synthetic import QWEN3_5_35B_A3B, QWEN3_8B, QWEN3_30B_A3B, write_checkpoint
+from samebits.synthetic import meta_model
 from samebits_client import ServiceClient
 
 PARTS = ["gate", "training", "publish", *sampling.PARTS, "growth"]
-GEOMETRIES = {"qwen3-8b": QWEN3_8B, "qwen3-30b-a3b": QWEN3_30B_A3B, "qwen3.5-35b-a3b": QWEN3_5_35B_A3B}
 
 
 def gate(sampler: Server, model: Path, which: str) -> None:
@@ -43,7 +43,8 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
         samplers = [stack.start("sampler", model, *flags)] if set(parts) - {"training", "growth"} else []
         urls = [f"--sampler={sampler.url}" for sampler in samplers]
         trainer = stack.start("trainer", model, *urls, "--token-budget", training.TOKENS)
-        if sampled := [part for part in sampling.PARTS if part in parts]:
+        sampled, stock = [part for part in sampling.PARTS if part in parts], None
+        if sampled and not meta_model(model).cache_widths:  # for those, SGLang needs its compiled kernels
             command = [str(Path(__file__).with_name("stock_sglang.py"))]
             wait_for(
                 stock := stack.start("sampler", model, *flags, env=environment(str(stack.folder)), command=command)
@@ -59,9 +60,9 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
         if "publish" in parts:
             training.publish(trainer)
         if sampled:
-            sampling.compare(
-                sampled, stack, model, ServiceClient(trainer.address), *map(sampling.Sampler, (*samplers, stock))
-            )
+            peer = sampling.Sampler(stock) if stock else sampling.Bandwidth(model)
+            sampling.compare(sampled, stack, model, ServiceClient(trainer.address), sampling.Sampler(*samplers), peer)
+        if stock:
             stock.child.stop()
         if "growth" in parts:
             if parts != ["growth"]:  # a peak never falls, so this needs a trainer that has done nothing
@@ -77,16 +78,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=training.PEERS, default=peers, help="the trainer's peers")
-    parser.add_argument("--geometry", choices=GEOMETRIES, default="qwen3-8b", help="on a GPU")
+    parser.add_argument("--geometry", choices=geometries.GEOMETRIES, default="qwen3-8b", help="on a GPU")
     parser.add_argument("--layers", type=int, help="fewer than the geometry's, so that three servers fit one GPU")
     arguments = parser.parse_args()
     device = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} {platform.machine()} cores"
     print(device, "torch", torch.__version__)
     with Stack() as stack:
         small = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        config = GEOMETRIES[arguments.geometry]
-        config = {**config, "num_hidden_layers": arguments.layers or config["num_hidden_layers"]}
-        model = write_checkpoint(stack.folder / "model", config) if GPU else model_folder(small)
+        model = (
+            geometries.write(stack.folder / "model", arguments.geometry, arguments.layers)
+            if GPU
+            else model_folder(small)
+        )
         torch.cuda.empty_cache()
         if figures := measure(model, arguments.parts):
             for variant in arguments.peers:

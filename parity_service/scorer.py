@@ -49,7 +49,7 @@ class Scorer(Worker):
         """The targets' logprobs, the seeds' draws, and perhaps the experts. With `hidden`, only the head runs."""
         (batch, own), device = self._batch(tensors, adapter, accumulator), self.program.kernels.device
         rows, targets, seeds = (tensors[name].to(device) for name in ("rows", "targets", "seeds"))
-        sampling = head.row_sampling(tensors["sampling"], device)
+        sampling = head.row_sampling(tensors["sampling"].numpy(), device)
         query = head.Query(targets, sampling, draws=(seeds, batch.sequences.positions[rows] + 1))
         hidden = (
             tensors["hidden"].to(device, torch.bfloat16) if "hidden" in tensors else self.program.model(batch)[rows]
@@ -74,7 +74,7 @@ class Scorer(Worker):
             logits = group.gather(own.logits(kernels, hidden[chunk])[0], sizes(vocabulary, group.size), 1)
             of_logits.append(row_digests(logits))
             logits, sampling = own.contract.temper(
-                logits, head.row_sampling(tensors["sampling"][chunk], kernels.device)
+                logits, head.row_sampling(tensors["sampling"][chunk].numpy(), kernels.device)
             )
             kept.append(kernels.logprobs(logits, kernels.distribution(logits, sampling), None).isfinite().sum(1))
         digests.add_logits(rows, torch.cat(of_logits))

@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from samebits import full_weights
+from samebits.adapter_file import packed, unpacked
 from samebits.checkpoint import in_threads, json_digest, tensor_digest
 from samebits.errors import InvalidInputError, UnsupportedError
-from samebits.full_weights import FORMAT_VERSION, FullWeights
+from samebits.full_weights import FullWeights
 from samebits.hub import parse_json, read_bytes
 from samebits.kernels.interface import RANK_STEP, Factors
 from samebits.layers import Site
@@ -83,7 +82,7 @@ class Adapter:
             pair = (a, b) if a.dim() == 2 else (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
             for kind, x in zip(KINDS, pair, strict=True):
                 tensors[f"base_model.model.{_peft_module(site, self.factors)}.{kind}.weight"] = x.contiguous()
-        return full_weights.packed(tensors, self.config(base_model))
+        return packed(tensors, self.config(base_model))
 
     def products(self, model: LanguageModel, device: torch.device) -> dict[str, Factors]:
         """The factors of each product that has an adapted site, of the sites and rows that this rank holds."""
@@ -193,24 +192,10 @@ def _settings(config: Mapping[str, Any]) -> tuple[int, float, bool]:
     return rank, float(alpha), bool(config.get("use_rslora"))
 
 
-def _tensors(weights: bytes | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """With the metadata. A file is mapped, not copied."""
-    if isinstance(weights, Path):
-        with safe_open(weights, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
-    tensors = safetensors.torch.load(weights)
-    return tensors, json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")]).get("__metadata__") or {}
-
-
 def parse(weights: bytes | Path, config: str | bytes | None, program: Program) -> Version:
     """Check a PEFT adapter against the model. Without `config`, the weights must be from `Adapter.to_bytes`."""
-    try:
-        tensors, about = _tensors(weights)
-    except (SafetensorError, OSError, KeyError, ValueError, RuntimeError) as error:
-        raise InvalidInputError(f"the adapter's weights are not a safetensors file: {error}") from error
-    if (version := about.get("samebits_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
-        raise UnsupportedError(f"the adapter has format version {version}; this release reads {FORMAT_VERSION}")
-    settings = parse_json(config or about.get("adapter_config", ""), CONFIG_FILE)
+    tensors, inside = unpacked(weights)
+    settings = parse_json(config or inside, CONFIG_FILE)
     if settings.get("peft_type") == full_weights.KIND:
         return full_weights.parse(tensors, settings, program)
     (rank, alpha, stabilised), sites = _settings(settings), _sites_by_module(settings, program)

@@ -21,8 +21,8 @@ class Held:
 Components = Mapping[str, Mapping[str, Held]]  # each one's tensors, by name
 
 
-def products(model: nn.Module) -> dict[str, list[Product]]:
-    """Those that this rank runs, by component. A shared expert is a dense MLP."""
+def _products(model: nn.Module) -> dict[str, list[Product]]:
+    """By component. A shared expert is a dense MLP."""
     found: dict[str, list[Product]] = {}
     for module in model.modules():
         if isinstance(module, GatedMlp | Experts):
@@ -33,10 +33,15 @@ def products(model: nn.Module) -> dict[str, list[Product]]:
     return found
 
 
+def layers(model: nn.Module, chosen: Collection[str]) -> list[Product]:
+    """Those of these components that this rank runs."""
+    return [layer for name, own in _products(model).items() if name in chosen for layer in own]
+
+
 def of(model: nn.Module) -> Components:
     return {
         component: {name: Held(tuple(each.shapes[name]), each.encoding) for each in own for name in each.tensors}
-        for component, own in products(model).items()
+        for component, own in _products(model).items()
     }
 
 

@@ -53,8 +53,8 @@ class _Compressor(nn.Module):
         store = selection.remembered(batch, layer, self.seen(self.inputs(x, batch)), 1, column)
         at, rate, series = selection.places(batch, own=False), self._rate, self._series
         ends, rows = (at.positions + 1) % rate == 0, torch.arange(len(at.positions), device=x.device)
-        if batch.sequences.starts is not None:  # decode's shapes are fixed, so it compresses for every row
-            rows = rows[ends]
+        if (starts := batch.sequences.starts) is not None:  # as many as may end one, since counting would stall a GPU
+            rows = ends.argsort(descending=True, stable=True)[: len(ends) // rate + len(starts) - 1]
         at = Places(at.positions[rows], at.origins[rows], at.table, at.reach)
         sources = at.positions[:, None] + torch.arange(1 - series * rate, 1, device=x.device)
         slots = at.slots(sources.clamp(min=0)).unflatten(1, (series, rate))
@@ -65,7 +65,7 @@ class _Compressor(nn.Module):
         weights = formulas.softmax(batch.kernels, gates.masked_fill(sources[..., None] < 0, -torch.inf), 1)
         entries = formulas.pairwise(values * weights, 1)[:, 0].bfloat16()
         entries = ops.add_norm(batch.kernels, entries, None, self.norm.weight, self._eps)[1]
-        entries = formulas.rotated(entries, rope[sources[:, -rate].clamp(min=0)])
+        entries = formulas.rotated(batch.kernels, entries, rope[sources[:, -rate].clamp(min=0)])
         return batch.shown(self._name, x.new_zeros(len(ends), self._size).index_copy(0, rows, entries) * ends[:, None])
 
 
@@ -81,11 +81,13 @@ class _Indexer(nn.Module):
 
     @torch.no_grad()
     def forward(self, x: Tensor, low: Tensor, rope: Tensor, batch: Batch, layer: int) -> Tensor:
-        s, at = self._shape, selection.places(batch)
+        s, kernels, at = self._shape, batch.kernels, selection.places(batch)
         keys = self.compressor(x, rope, batch, layer, 4 * s.size)
         keys = selection.remembered(batch, layer, keys, 1, 4 * (s.size + s.index_size))
-        queries = formulas.rotated(self.queries(low, batch).unflatten(1, (-1, s.index_size)), rope[at.positions])
-        return selection.select(batch.kernels, queries, self.weights(x, batch), keys, at, self._rate, s.top)
+        queries = formulas.rotated(
+            kernels, self.queries(low, batch).unflatten(1, (-1, s.index_size)), rope[at.positions]
+        )
+        return selection.select(kernels, queries, self.weights(x, batch), keys, at, self._rate, s.top)
 
 
 class CompressedAttention(Branch):
@@ -137,13 +139,18 @@ class CompressedAttention(Branch):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         s, kernels, at = self.shape, batch.kernels, selection.places(batch)
         angles, (low, keys) = self.rope[at.positions], self.down(x, batch).split([s.query_rank, s.size], 1)
-        low, keys = self.query_norm(low, batch), self.seen(formulas.rotated(self.key_norm(keys, batch), angles))
+        low, keys = (
+            self.query_norm(low, batch),
+            self.seen(formulas.rotated(kernels, self.key_norm(keys, batch), angles)),
+        )
         entries = self.compressor(x, self.rope, batch, self.index, 0) if self.compressor else torch.zeros_like(keys)
         keys = selection.remembered(batch, self.index, torch.cat([keys, entries], 1), 0).view(-1, s.size)
-        queries = formulas.rotated(unit_norm(kernels, self.first(low, batch).unflatten(1, (-1, s.size)), s.eps), angles)
+        queries = formulas.rotated(
+            kernels, unit_norm(kernels, self.first(low, batch).unflatten(1, (-1, s.size)), s.eps), angles
+        )
         sinks = self.sinks.weight[cut(self._heads)] * rules.LOG2_E[0]
         listed = Listed(self._slots(x, low, at, batch), s.size, score_scale(s.size), sinks)
         read = batch.shown(f"{self.name}.attention", selection.attend(kernels, queries, keys, listed))
-        read = formulas.rotated(read, angles, back=True).view(len(x), -1, s.heads // s.groups * s.size)
+        read = formulas.rotated(kernels, read, angles, back=True).view(len(x), -1, s.heads // s.groups * s.size)
         weight = mapped(lambda rows: rows.unflatten(0, (-1, s.group_rank)), self.grouped.matrix)
         return self.second(ops.by_head(batch, self.grouped.name, read, weight).flatten(1), batch)

@@ -25,7 +25,7 @@ class ExpertLinear(Product):
     def __init__(self, name: str, experts: int, inputs: int, blocks: Sequence[int]) -> None:
         super().__init__()
         self.name = self.label = name
-        self._blocks, self.outputs = blocks, sum(blocks)
+        self.blocks, self.outputs = blocks, sum(blocks)
         self.weight = self._declare("weight", {name: [experts]}, self.outputs, inputs)
         self._site = Site(
             name, name, inputs, self.outputs, [range(self.outputs)], 0, self.outputs, experts, range(experts)
@@ -41,7 +41,7 @@ class ExpertLinear(Product):
 
     def narrow(self, kept: Sequence[range]) -> None:
         """Hold these rows of each block, for every expert."""
-        self.within = self._shifted(self._blocks, kept)
+        self.within = self._shifted(self.blocks, kept)
         self._shrink("weight", slice(None), slice(sum(map(len, kept))))
         self._site = replace(self._site, rows=self.within, product_outputs=self.weight.shape[1])
 
@@ -89,24 +89,6 @@ class _Choose(Function):
         if weights.shape[1] > count:
             result[:, experts:] = scaled[:, count:] * (1 - weights[:, count:])
         return result, None, None, None
-
-
-class _Fold(Function):
-    @staticmethod
-    def forward(ctx: Any, payloads: Tensor, weights: Tensor, shared: Tensor | None, kernels: Kernels) -> Tensor:
-        ctx.kernels = kernels
-        ctx.save_for_backward(payloads, weights, shared)
-        return kernels.fold(payloads, weights, shared)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (payloads, weights, shared), grad = ctx.saved_tensors, grad.contiguous()
-        count = payloads.shape[1]
-        grad_payloads, grad_weights = ctx.kernels.fold_backward(grad, payloads, weights[:, :count])
-        if shared is None:
-            return grad_payloads, grad_weights, None, None
-        grad_shared, last = ctx.kernels.fold_backward(grad, shared[:, None], weights[:, count:])
-        return grad_payloads, torch.cat([grad_weights, last], 1), grad_shared[:, 0], None
 
 
 @dataclass(frozen=True)
@@ -173,4 +155,5 @@ class Mixture(nn.Module):
         batch.chosen_experts[self.index], used, weights = self._choose(self.router(x, batch), batch)
         payloads = batch.shown(self.experts.name, self.experts(x, used, batch))
         shared = self.shared(x, batch) if self.shared else None
-        return batch.shown(f"{self.name}.fold", _Fold.apply(payloads, weights, shared, batch.kernels))
+        total = formulas.fold(batch.kernels, payloads, weights.unsqueeze(1), shared)
+        return batch.shown(f"{self.name}.fold", total.squeeze(1))

@@ -4,7 +4,6 @@ Each of torch's additions, multiplications and divisions of two tensors is one I
 and its division by a Python number are not the same everywhere, so they are never used here.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,12 +48,6 @@ def pairwise(terms: Tensor, dim: int = -1) -> Tensor:
     return terms
 
 
-def pairwise_of(terms: Sequence[Tensor]) -> Tensor:
-    """For terms that are too large to stack."""
-    half = 1 << (len(terms) - 1).bit_length() >> 1
-    return pairwise_of(terms[:half]) + pairwise_of(terms[half:]) if half else terms[0]
-
-
 def softmax(kernels: Kernels, x: Tensor, dim: int) -> Tensor:
     masses = apply(kernels, x - x.detach().amax(dim, keepdim=True), "exp")
     return masses / pairwise(masses, dim)
@@ -67,14 +60,40 @@ def layer_norm(kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor, eps: f
     return (x / apply(kernels, pairwise(x * x) / size + eps, "sqrt") * weight + bias).bfloat16()
 
 
-def rotated(x: Tensor, angles: Tensor, last: bool = True, back: bool = False) -> Tensor:
+class _Turn(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernels: Kernels, angles: Tensor, first: int, back: bool) -> Tensor:
+        ctx.fixed = kernels, angles, first, not back
+        return kernels.turn(x.contiguous(), angles, first, back)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, *inverse = ctx.fixed
+        return kernels.turn(grad.contiguous(), *inverse), None, None, None, None
+
+
+def rotated(kernels: Kernels, x: Tensor, angles: Tensor, last: bool = True, back: bool = False) -> Tensor:
     """RoPE on adjacent pairs, among the last values of each head or the first. `angles` has a row for each of x."""
-    width = angles.shape[1]
-    cos, sin = angles.view(len(x), *[1] * (x.dim() - 2), width).chunk(2, -1)
-    sin = -sin if back else sin
-    turned, rest = (
-        x.split([x.shape[-1] - width, width], -1)[::-1] if last else x.split([width, x.shape[-1] - width], -1)
-    )
-    a, b = turned.float().unflatten(-1, (-1, 2)).unbind(-1)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).bfloat16()
-    return torch.cat([rest, turned] if last else [turned, rest], -1)
+    return _Turn.apply(x, kernels, angles, (x.shape[-1] - angles.shape[1]) * last, back)
+
+
+class _Fold(Function):
+    @staticmethod
+    def forward(ctx: Any, payloads: Tensor, weights: Tensor, shared: Tensor | None, kernels: Kernels) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(payloads, weights, shared)
+        return kernels.fold(payloads, weights, shared)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (payloads, weights, shared), grad = ctx.saved_tensors, grad.contiguous()
+        count = payloads.shape[1]
+        grad_payloads, grad_weights = ctx.kernels.fold_backward(grad, payloads, weights[..., :count])
+        if shared is None:
+            return grad_payloads, grad_weights, None, None
+        grad_shared, last = ctx.kernels.fold_backward(grad, shared[:, None], weights[..., count:])
+        return grad_payloads, torch.cat([grad_weights, last], 2), grad_shared[:, 0], None
+
+
+def fold(kernels: Kernels, payloads: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
+    return _Fold.apply(payloads, weights, shared, kernels)

@@ -6,28 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from samebits import components
+from samebits.adapter_file import packed
 from samebits.batch import Replaced
 from samebits.checkpoint import in_threads, json_digest, tensor_digest
 from samebits.errors import InvalidInputError
 from samebits.kernels.quantised import Matrix, Quantised, parts
-from samebits.layers import Product
 from samebits.models.base import LanguageModel
 from samebits.program import Program
 from samebits.tensor_files import SCALES
 
 KIND = "SAMEBITS_FULL_WEIGHTS"  # its `peft_type`, which PEFT refuses
-FORMAT_VERSION = 1  # of an adapter's file too
-
-
-def packed(tensors: dict[str, Tensor], config: str) -> bytes:
-    """adapter_model.safetensors. It holds the config too, so that one file can travel."""
-    about = {"format": "pt", "samebits_version": str(FORMAT_VERSION), "adapter_config": config}
-    return safetensors.torch.save(tensors, about)
 
 
 def flattened(matrices: Mapping[str, Matrix]) -> dict[str, Tensor]:
@@ -60,13 +52,10 @@ class FullWeights:
     def read(self, name: str, part: tuple[slice, ...]) -> Matrix:
         return self.matrices[name][part]
 
-    def layers(self, model: LanguageModel) -> list[Product]:
-        """Those that it has weights for, of those that this rank runs."""
-        return [layer for name, own in components.products(model).items() if name in self.components for layer in own]
-
     def products(self, model: LanguageModel, device: torch.device) -> Replaced:
-        matrices = {layer.name: layer.blank(device) for layer in self.layers(model)}
-        for layer in self.layers(model):
+        matrices = {}
+        for layer in components.layers(model, self.components):
+            matrices[layer.name] = layer.blank(device)
             layer.fill("weight", matrices[layer.name], self.read)
         return Replaced(matrices)
 

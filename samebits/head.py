@@ -69,17 +69,17 @@ class Scores:
     drawn: Tensor
 
 
-def row_sampling(table: torch.Tensor, device: torch.device) -> RowSampling:
-    """From a float64 table on the host, with one `Sampling.row` for each row."""
+def row_sampling(table: np.ndarray, device: torch.device) -> RowSampling:
+    """From a float64 table with one `Sampling.row` for each row."""
     ranked = bool(((table[:, 1] < NO_TOP_K) | (table[:, 2] < 1)).any())
-    temperature, top_k, top_p, min_p = sent(table.T.contiguous(), device)
+    temperature, top_k, top_p, min_p = sent(torch.from_numpy(table.T.copy()), device)
     return RowSampling(temperature.float(), top_k.int(), top_p.float(), min_p.float(), ranked)
 
 
 def repeated(settings: Sequence[Sampling], counts: Sequence[int], device: torch.device) -> RowSampling:
     """Each setting for its count of rows."""
     table = np.repeat(np.array([s.row for s in settings], np.float64).reshape(-1, 4), counts, axis=0)
-    return row_sampling(torch.from_numpy(table), device)
+    return row_sampling(table, device)
 
 
 def unfiltered(rows: int, device: torch.device) -> RowSampling:

@@ -46,8 +46,12 @@ class _Indexer(nn.Module):
     def forward(self, x: Tensor, low: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         s, kernels = self._shape, batch.kernels
         keys = formulas.layer_norm(kernels, self.keys(x, batch), self.gain.weight, self.bias.weight, _EPS)
-        keys = selection.remembered(batch, self._index, self.seen(formulas.rotated(keys, angles, last=False)), 1)
-        queries = formulas.rotated(self.queries(low, batch).unflatten(1, (-1, s.index_size)), angles, last=False)
+        keys = selection.remembered(
+            batch, self._index, self.seen(formulas.rotated(kernels, keys, angles, last=False)), 1
+        )
+        queries = formulas.rotated(
+            kernels, self.queries(low, batch).unflatten(1, (-1, s.index_size)), angles, last=False
+        )
         return selection.select(kernels, queries, self.weights(x, batch), keys, selection.places(batch), 1, s.top)
 
 
@@ -115,17 +119,17 @@ class LatentAttention(Branch):
         self.expansion.narrow([scaled(heads, s.plain + s.value)])
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        s, at = self.shape, selection.places(batch)
+        s, kernels, at = self.shape, batch.kernels, selection.places(batch)
         angles = self.rope[at.positions]
         low, latent, rotary = self.down(x, batch).split([s.query_rank, s.latent, s.rotary], 1)
         low = self.query_norm(low, batch)
-        keys = torch.cat([self.latent_norm(latent, batch), formulas.rotated(rotary, angles)], 1)
+        keys = torch.cat([self.latent_norm(latent, batch), formulas.rotated(kernels, rotary, angles)], 1)
         keys = selection.remembered(batch, self.index, self.seen(batch.shown(f"{self.name}.keys", keys)), 0)
         if self.indexer and self.index not in batch.selections:  # it is there if the layer is being recomputed
             batch.selections[self.index] = self.indexer(x, low, angles, batch)
             batch.shown(f"{self.name}.selection", batch.selections[self.index] + 1)
         plain, rotary = self.first(low, batch).unflatten(1, (-1, s.plain + s.rotary)).split([s.plain, s.rotary], 2)
-        queries = torch.cat([self.expansion.through(plain, batch, False), formulas.rotated(rotary, angles)], 2)
+        queries = torch.cat([self.expansion.through(plain, batch, False), formulas.rotated(kernels, rotary, angles)], 2)
         listed = Listed(at.slots(batch.selections[self.source]), s.latent, score_scale(s.plain + s.rotary))
-        read = batch.shown(f"{self.name}.attention", selection.attend(batch.kernels, queries, keys, listed))
+        read = batch.shown(f"{self.name}.attention", selection.attend(kernels, queries, keys, listed))
         return self.second(self.expansion.through(read, batch, True).flatten(1), batch)

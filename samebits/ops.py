@@ -73,13 +73,13 @@ class _Linear(Function):
         *trained: Tensor,
     ) -> Tensor:
         out, low = affine(products, kernels.swiglu(x) if gated else x, *weights, dtype)
-        ctx.fixed = kernels, products, weights, gated, len(x)
+        ctx.fixed = kernels, products, weights, gated, len(x), bool(trained)
         ctx.save_for_backward(x if trained or gated else None, low if trained else None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, products, (weight, _, factors), gated, rows = ctx.fixed
+        kernels, products, (weight, _, factors), gated, rows, trained = ctx.fixed
         (x, low), grad = ctx.saved_tensors, grad.bfloat16().contiguous()
         grad_low, grad_x = low_gradient(products, grad, factors), None
         if ctx.needs_input_grad[0]:
@@ -89,7 +89,7 @@ class _Linear(Function):
         if gated:
             grad_x, x = (None, kernels.swiglu(x)) if grad_x is None else kernels.swiglu_backward(grad_x, x)
         grads = factor_gradients(products, grad, grad_low, x, low) if leaves(factors) else ()
-        if factors is None and len(ctx.needs_input_grad) > 6:  # the weight itself is trained
+        if trained and factors is None:  # the weight itself
             grads = [products.outer(grad, x)]
         return grad_x, None, None, None, None, None, *grads
 

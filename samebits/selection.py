@@ -24,10 +24,9 @@ def places(batch: Batch, own: bool = True) -> Places:
     s, rows = batch.sequences, batch.rows if own else slice(None)
     numbers = torch.arange(len(s.positions), device=s.positions.device)
     if s.table is None or s.entries is None:
-        return Places(s.positions[rows], (numbers - s.positions)[rows], None, s.longest)
+        return Places(s.positions[rows], (numbers - s.positions)[rows], None, s.reach)
     origins = s.entries if s.starts is None else s.entries[torch.searchsorted(s.starts[1:], numbers, right=True)]
-    graphed = s.starts is None and numbers.is_cuda  # its shapes may not depend on the positions
-    return Places(s.positions, origins, s.table, s.table.shape[1] if graphed else int(s.positions.max()) + 1)
+    return Places(s.positions, origins, s.table, s.reach)
 
 
 def remembered(batch: Batch, layer: int, x: Tensor, part: int, first: int = 0) -> Tensor:

@@ -1,12 +1,15 @@
 """Hyper-connections: several residual streams, which each branch reads and writes by weights of the row's own."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from samebits import formulas
 from samebits.batch import Batch
+from samebits.kernels.interface import Kernels
 from samebits.layers import Linear, Norm, unit_norm
 from samebits.stored import Table
 
@@ -18,6 +21,20 @@ class StreamShape:
     rounds: int  # of Sinkhorn's normalisation
     floor: float
     eps: float
+
+
+class _Balance(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernels: Kernels, s: StreamShape) -> Tensor:
+        out, divisors = kernels.balance(x, s.rounds, s.floor)
+        ctx.fixed = kernels, s
+        ctx.save_for_backward(out, divisors)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, s = ctx.fixed
+        return kernels.balance_backward(grad.contiguous(), *ctx.saved_tensors, s.floor), None, None
 
 
 class Reader(nn.Module):
@@ -37,8 +54,7 @@ class Reader(nn.Module):
         terms = zip(mixes, self.scale.weight.split(1), self.base.weight.split(self._sizes), strict=True)
         inward, *more = (mix * scale + base for mix, scale, base in terms)
         inward = formulas.apply(batch.kernels, inward, "sigmoid") + self._shape.floor
-        leaves = [weight * row for weight, row in zip(inward.split(1, 1), streams.unbind(1), strict=True)]
-        return self.norm(formulas.pairwise_of(leaves).bfloat16(), batch), *more
+        return self.norm(formulas.fold(batch.kernels, streams, inward.unsqueeze(1)).squeeze(1), batch), *more
 
 
 class Connection(nn.Module):
@@ -50,11 +66,7 @@ class Connection(nn.Module):
         self.reader, self.branch = Reader(f"{name}.", norm, s, s.count, s.count**2), branch
 
     def forward(self, streams: Tensor, batch: Batch) -> Tensor:
-        s, (x, outward, across) = self._shape, self.reader(streams, batch)
-        across = formulas.softmax(batch.kernels, across.unflatten(1, (s.count, s.count)), 2) + s.floor
-        for dim in [1, *[2, 1] * (s.rounds - 1)]:
-            across = across / (formulas.pairwise(across, dim) + s.floor)
-        weights = *across.unbind(1), formulas.apply(batch.kernels, outward, "sigmoid") * 2
-        rows = *streams.unbind(1), self.branch(x, batch)
-        leaves = [weight[..., None] * row[:, None] for weight, row in zip(weights, rows, strict=True)]
-        return batch.shown(self._name, formulas.pairwise_of(leaves).bfloat16())
+        s, kernels, (x, outward, across) = self._shape, batch.kernels, self.reader(streams, batch)
+        across = _Balance.apply(across.unflatten(1, (s.count, s.count)), kernels, s)
+        weights = torch.cat([across.mT, formulas.apply(kernels, outward, "sigmoid").unsqueeze(2) * 2], 2)
+        return batch.shown(self._name, formulas.fold(kernels, streams, weights, self.branch(x, batch)))

@@ -31,58 +31,28 @@ QWEN3_8B: Mapping[str, Any] = {
     "rope_theta": 1e6,
     "tie_word_embeddings": False,
 }
-QWEN3_30B_A3B: Mapping[str, Any] = {
-    **QWEN3_8B,
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-}
-QWEN3_5_35B_A3B: Mapping[str, Any] = {
-    "model_type": "qwen3_5_moe_text",
-    "hidden_size": 2048,
-    "num_hidden_layers": 40,
-    "vocab_size": 248320,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "full_attention_interval": 4,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_conv_kernel_dim": 4,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "max_position_embeddings": 40960,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-    "tie_word_embeddings": False,
-}
 _SHARD_BYTES = 2 << 30
 
 
-def hashed(name: str, shape: Collection[int], spread: float, centre: float = 0.0) -> Tensor:
-    """bf16 values on the host, bell-shaped, with about that standard deviation."""
+def hashed(
+    name: str, shape: Collection[int], spread: float, centre: float = 0.0, dtype: torch.dtype = torch.bfloat16
+) -> Tensor:
+    """Values on the host, bell-shaped, with about that standard deviation."""
     x = torch.arange(math.prod(shape), device="cuda" if torch.cuda.is_available() else "cpu")
     x += zlib.crc32(name.encode())
     for multiplier in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
         x.bitwise_xor_(x >> 15).mul_(multiplier).bitwise_and_(0xFFFFFFFF)
     total = (x >> 22) + (x >> 12 & 1023) + (x >> 2 & 1023)  # mean 1534.5, deviation 512
-    return ((total.float() - 1534.5) * (spread / 512) + centre).bfloat16().view(*shape).cpu()
+    return ((total.float() - 1534.5) * (spread / 512) + centre).to(dtype).view(*shape).cpu()
 
 
-def _model(folder: Path) -> LanguageModel:
+def meta_model(folder: Path) -> LanguageModel:
     config = read_config(folder)
     return FAMILIES[config.model_type](config, torch.device("meta"))
 
 
-def _weight(name: str, shape: list[int], seed: int, model: LanguageModel) -> Tensor:
+def weight(name: str, shape: list[int], seed: int, model: LanguageModel) -> Tensor:
+    """Of a size that suits its name."""
     if name.endswith("tid2eid") and model.routing:
         ranks = hashed(f"{seed} {name}", [shape[0], model.routing.experts], 1).argsort(stable=True)
         return ranks[:, : shape[1]].contiguous()
@@ -95,13 +65,17 @@ def _weight(name: str, shape: list[int], seed: int, model: LanguageModel) -> Ten
     return hashed(f"{seed} {name}", shape, gain / math.sqrt(shape[-1]) if len(shape) > 1 else 0.1, centre)
 
 
-def write_checkpoint(folder: Path, config: Mapping[str, Any], seed: int = 0, shard_bytes: int = _SHARD_BYTES) -> Path:
-    """A model folder without a tokenizer. Its logits have a standard deviation of about 2."""
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     architecture = FAMILIES[config["model_type"]].architectures[config["model_type"]]
     (folder / "config.json").write_text(json.dumps({"architectures": [architecture], "dtype": "bfloat16", **config}))
+
+
+def write_checkpoint(folder: Path, config: Mapping[str, Any], seed: int = 0, shard_bytes: int = _SHARD_BYTES) -> Path:
+    """A model folder without a tokenizer. Its logits have a standard deviation of about 2."""
+    write_config(folder, config)
     shards: list[dict[str, list[int]]] = [{}]
-    for name, shape in tensor_shapes(model := _model(folder)).items():
+    for name, shape in tensor_shapes(model := meta_model(folder)).items():
         if shards[-1] and 2 * sum(map(math.prod, [*shards[-1].values(), shape])) > shard_bytes:
             shards.append({})
         shards[-1][name] = shape
@@ -109,7 +83,7 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any], seed: int = 0, sha
     prefix = "model.language_model." if "text_config" in config else "model."
     files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     for file, shard in zip(files if len(files) > 1 else ["model.safetensors"], shards, strict=True):
-        tensors = {name: _weight(name, shape, seed, model) for name, shape in shard.items()}
+        tensors = {name: weight(name, shape, seed, model) for name, shape in shard.items()}
         for name in (name for name in shard if dtypes[name] == torch.float32):
             tensors[name] = tensors[name].float() * (1 + 2**-12)  # which bf16 cannot hold
         save_file(
@@ -138,7 +112,7 @@ def hashed_adapter(sites: Mapping[str, Site], rank: int, seed: int, targets: Col
 
 def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0, targets: Collection[str] = ("",)) -> Path:
     """`hashed_adapter` as a PEFT folder."""
-    adapter = hashed_adapter(_model(model).sites, rank, seed, targets)
+    adapter = hashed_adapter(meta_model(model).sites, rank, seed, targets)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CONFIG_FILE).write_text(adapter.config(model.name))
     (folder / WEIGHTS_FILE).write_bytes(adapter.to_bytes(model.name))

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import tiny
+from quantising import write_published
 from scenario import SETTINGS
 
 from samebits.kernels import rules
@@ -24,11 +25,13 @@ MODELS = {
     "qwen2-yarn": tiny.CONFIGS["qwen2-yarn"],
     "llama3": tiny.CONFIGS["llama3"],
     **tiny.SPARSE,
+    **tiny.FRONTIER,
 }
+ROUTED = {"qwen3-moe", "qwen3.5-moe", *tiny.FRONTIER}
 
 
 def write_model(name, folder):
-    model = write_checkpoint(folder / name, MODELS[name])
+    model = (write_published if name in tiny.FRONTIER else write_checkpoint)(folder / name, MODELS[name])
     return model, write_adapter(folder / f"{name} adapter", model, rank=20)
 
 
@@ -52,11 +55,12 @@ if __name__ == "__main__":
         for name in sys.argv[2:] or MODELS:
             model, adapter = write_model(name, stack.folder)
             flags = ["--max-total-tokens", 4096, "--cuda-graph-bs-decode", 16, "--max-mamba-cache-size", 99]
+            flags += ["--mem-fraction-static", 0.99]
             samplers[name] = stack.start("sampler", model, "--adapter", f"recorded={adapter}", "--", *flags)
         wait_for(*samplers.values())
         for name, sampler in samplers.items():
             rollouts = [
-                answer.rollout for answer in asyncio.run(SamplerClient(sampler.url).generate(requests("moe" in name)))
+                answer.rollout for answer in asyncio.run(SamplerClient(sampler.url).generate(requests(name in ROUTED)))
             ]
             file = f"{name}.{rollouts[0].fingerprint.accumulator}.v{rules.VERSION}.jsonl"
             lines = (json.dumps(rollout.to_json(), separators=(",", ":")) + "\n" for rollout in rollouts)

@@ -46,7 +46,10 @@ from trainer_service.micro_batch import MicroBatch, Task
 from trainer_service.objectives import Loss
 
 SEQUENCE = tokens(0, 150)
-GPU = torch.cuda.is_available()
+SAMPLER_FLAGS = ["--chunked-prefill-size", 64, "--max-total-tokens", 16384]
+if torch.cuda.is_available():
+    SAMPLER_FLAGS += ["--cuda-graph-bs-decode", 1, 24, "--max-running-requests", 24, "--max-mamba-cache-size", 200]
+    SAMPLER_FLAGS += ["--mem-fraction-static", 0.99]  # other servers may be taking memory while it measures
 
 
 @pytest.fixture(scope="module", params=tiny.SPARSE)
@@ -163,12 +166,9 @@ def checkpoint(folder, name, **changes):
 @pytest.fixture(scope="module", params=list(map(full, [*tiny.SPARSE, *tiny.FRONTIER])))
 def served(request):
     name = request.param
-    flags = ["--chunked-prefill-size", 64, "--max-total-tokens", 16384]
-    if GPU:
-        flags += ["--cuda-graph-bs-decode", 1, 24, "--max-running-requests", 24, "--max-mamba-cache-size", 200]
     with Stack() as stack:
         model = checkpoint(stack.folder / "model", name, num_hidden_layers=4)  # unlike the experts of a token
-        sampler = stack.start("sampler", model, "--", *flags)
+        sampler = stack.start("sampler", model, "--", *SAMPLER_FLAGS)
         trainer = stack.start("trainer", model, "--sampler", sampler.url, "--token-budget", 256)
         parity = stack.start("parity", model, "--sampler", sampler.url)
         adapter = write_adapter(stack.folder / "adapter", model, 5)

@@ -25,7 +25,7 @@ from support import (
     supervised,
     tokens,
 )
-from test_families import SEQUENCE, checkpoint, peer_with_routes
+from test_families import SAMPLER_FLAGS, SEQUENCE, checkpoint, peer_with_routes
 from test_layouts import CPU, copied
 from test_models import theirs
 
@@ -137,13 +137,15 @@ def test_four_bit_experts_are_not_trained(tmp_path):
 
 
 @pytest.fixture(scope="module", params=["dense", full("glm"), full("deepseek")])
-def own(request, model, servers):
+def own(request):
     """A trainer of its own, since a full-parameter session needs that."""
     with Stack() as stack:
-        sampler, parity, components = servers.sampler, servers.parity, ["mlp"]
-        if request.param != "dense":
+        if request.param == "dense":
+            model, servers = map(request.getfixturevalue, ("model", "servers"))
+            sampler, parity, components = servers.sampler, servers.parity, ["mlp"]
+        else:
             model, components = checkpoint(stack.folder / "model", request.param), ["mlp", "router"]
-            sampler = stack.start("sampler", model, "--", "--chunked-prefill-size", 64, "--max-total-tokens", 16384)
+            sampler = stack.start("sampler", model, "--", *SAMPLER_FLAGS)
             parity = stack.start("parity", model, "--sampler", sampler.url)
         wait_for(sampler, parity, trainer := stack.start("trainer", model, "--sampler", sampler.url))
         clients = {"service": ServiceClient(trainer.address), "replayer": ParityClient(parity.address)}

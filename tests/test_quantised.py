@@ -25,7 +25,7 @@ FP8, FP4 = Encoding(8, 128, 128, torch.float32), Encoding(4, 1, 32, torch.bfloat
 
 
 @pytest.mark.parametrize("encoding", [FP8, FP4], ids=["fp8", "fp4"])
-@pytest.mark.parametrize(("rows", "experts"), [(3, 0), (260, 0), (3, 3), (40, 3)])
+@pytest.mark.parametrize(("rows", "experts"), [(3, 0), (260, 0), (3, 3), (40, 3), (110, 3)])
 @pytest.mark.slow_to_interpret
 def test_a_product_reads_each_code_times_its_scale_in_bf16(kernels, encoding, rows, experts):
     rng, lead, device = np.random.default_rng(0), [experts] * bool(experts), kernels.device

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from record import FOLDER, MODELS, write_model
+from record import FOLDER, MODELS, ROUTED, write_model
 from support import samebits
 
 from parity_service import judge, rollout_files
@@ -31,7 +31,7 @@ def test_gpu_rollouts_verify_on_a_cpu(name, tmp_path):
     replayer = Replayer(program, lambda _: adapters.read(folder, program))
     verdict = ReplayResult(replayer.replay(rollouts)).verdict
     assert (verdict.outcome, verdict.tokens_compared, verdict.draws_checked) == (Outcome.PARITY, 192, 192)
-    assert (verdict.routes_compared > 2000) == ("moe" in name)
+    assert (verdict.routes_compared > 2000) == (name in ROUTED)
     assert len({(r.adapter_digest, r.sampling.top_p < 1) for r in rollouts}) == 4
     native = replayer.replay([replace(r, fingerprint=None) for r in rollouts[1:6]])
     assert ReplayResult(native).verdict.tokens_differing > 20  # the emulation is what makes them equal

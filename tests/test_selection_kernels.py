@@ -11,7 +11,7 @@ from samebits import formulas, rope, selection
 from samebits.batch import Batch
 from samebits.compressed import _Compressor
 from samebits.kernels.interface import Listed, Places, score_scale
-from samebits.streams import Connection, StreamShape
+from samebits.streams import Connection, StreamShape, _Balance
 
 GPU = torch.cuda.is_available()
 
@@ -114,10 +114,35 @@ def test_the_compressor_follows_the_rule(kernels, overlap):
     assert_same_bits(entries, expected)
 
 
-def test_a_hyper_connection_follows_the_rule(kernels):
+@pytest.mark.parametrize("count", [3, 4])
+def test_a_hyper_connection_follows_the_rule(kernels, count):
     rng = np.random.default_rng(0)
-    layer = filled(Connection("c", "n", StreamShape(4, 200, 20, 1e-6, 1e-5), lambda x, _: -2 * x), rng, kernels)
-    streams, r = normal(rng, kernels, 9, 4, 200), layer.reader
+    layer = filled(Connection("c", "n", StreamShape(count, 200, 20, 1e-6, 1e-5), lambda x, _: -2 * x), rng, kernels)
+    streams, r = normal(rng, kernels, 5, count, 200), layer.reader
     weights = [numpy(each.weight) for each in (r.norm, r.mix, r.base, r.scale)]
     rule = lambda row: statement.hyper_connection(row, *weights, 20, 1e-6, 1e-5, lambda x: -2 * x, kernels.accumulator)
-    assert_same_bits(layer(streams, Batch.packed(kernels, [0] * 9, [9], {})), list(map(rule, numpy(streams))))
+    assert_same_bits(layer(streams, Batch.packed(kernels, [0] * 5, [5], {})), list(map(rule, numpy(streams))))
+
+
+def test_the_gradients_of_sinkhorns_weights_and_of_several_sums(kernels):
+    rng, shape = np.random.default_rng(0), StreamShape(3, 50, 6, 0.01, 0)
+
+    def reference(logits, streams):
+        weights = logits.softmax(2) + shape.floor
+        for dim in [1, *[2, 1] * 5]:
+            weights = weights / (weights.sum(dim, keepdim=True) + shape.floor)
+        return weights @ streams
+
+    ours = lambda logits, streams: formulas.fold(kernels, streams, _Balance.apply(logits.float(), kernels, shape))
+    check(ours, reference, [normal(rng, kernels, 4, 3, 3, scale=2), normal(rng, kernels, 4, 3, 50)], kernels)
+
+
+@pytest.mark.parametrize("back", [False, True])
+def test_rope_on_pairs_follows_the_rule_and_its_gradient_turns_back(kernels, back):
+    rng, angles = np.random.default_rng(0), rope.table({"rope_type": "default", "rope_theta": 100}, 6, 4)
+    x, grad = normal(rng, kernels, 4, 70, 15).requires_grad_(), normal(rng, kernels, 4, 70, 15)
+    out = formulas.rotated(kernels, x, angles.to(kernels.device), back=back)
+    for found, given, sign in ((out, x, 1 - 2 * back), (*torch.autograd.grad(out, x, grad), grad, 2 * back - 1)):
+        signed = numpy(angles) * np.repeat(np.float32([1, sign]), 3)
+        rows = zip(numpy(given), signed, strict=True)
+        assert_same_bits(found, [[statement.rotate_pairs(head, own) for head in row] for row, own in rows])

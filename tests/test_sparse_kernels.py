@@ -8,9 +8,9 @@ from support import assert_close, assert_same_bits, full, normal, numpy
 from test_backward import check, rms
 from torch.nn import functional
 
-from samebits import ops
+from samebits import formulas, ops
 from samebits.batch import Batch, Routing
-from samebits.experts import _Choose, _Fold
+from samebits.experts import _Choose
 from samebits.kernels.interface import Choice, Delta, Factors, Sequences, States
 
 
@@ -44,9 +44,10 @@ def test_the_fold_follows_the_rule(kernels, leaves):
         payloads[:, -1] = -payloads[:, 0]
     terms = (numpy(payloads) * numpy(weights)[..., None]).transpose(1, 0, 2)
     expected = np.float32(rounded(statement.pairwise_sum(terms)))
-    assert_same_bits(kernels.fold(payloads, weights, None), expected)
+    assert_same_bits(kernels.fold(payloads, weights[:, None], None)[:, 0], expected)
     if leaves > 1:
-        assert_same_bits(kernels.fold(payloads[:, :-1].contiguous(), weights, payloads[:, -1].contiguous()), expected)
+        first, last = payloads[:, :-1].contiguous(), payloads[:, -1].contiguous()
+        assert_same_bits(kernels.fold(first, torch.stack([weights / 3, weights], 1), last)[:, 1], expected)
     if leaves > 3:
         assert (np.float32(rounded(sum(terms))) != expected).any()
 
@@ -115,7 +116,10 @@ def test_the_gradients_of_the_weights_and_the_fold(kernels, normalised):
         weights = weights / weights.sum(1, keepdim=True) if normalised else weights
         return (weights[..., None] * payloads).sum(1) + scores[:, 7:].sigmoid() * shared
 
-    ours = lambda s, p, shared: _Fold.apply(p, _Choose.apply(s.float(), kernels, choice, None)[2], shared, kernels)
+    def ours(scores, payloads, shared):
+        weights = _Choose.apply(scores.float(), kernels, choice, None)[2]
+        return formulas.fold(kernels, payloads, weights[:, None], shared)[:, 0]
+
     check(ours, reference, inputs, kernels)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,32 +48,37 @@ class MicroBatch:
         self._outputs: Tensors = {}
         self._found: Tensors = {}
         self._arrival: torch.cuda.Event | None = None
-        if len(data["routed_experts"]):
-            given = sent(data["routed_experts"], device).int()
-            recorded = given.new_full((self._size, *given.shape[1:]), -1).index_copy_(
-                0, sent(data["routed"].nonzero()[:, 0], device), given
-            )
+        host = {
+            name: x.numpy() for name, x in data.items() if x.dtype != torch.bfloat16
+        }  # torch would wake its threads
+
+        def moved(x: np.ndarray) -> Tensor:
+            return sent(torch.from_numpy(x), device)
+
+        if len(host["routed_experts"]):
+            given = moved(host["routed_experts"]).int()
+            recorded = given.new_full((self._size, *given.shape[1:]), -1)
+            recorded.index_copy_(0, moved(np.flatnonzero(host["routed"])), given)
             self.batch.recorded_experts = recorded[block].transpose(0, 1).contiguous()
-        targeted = data["target_tokens"] != IGNORED
-        counts = targeted & (data["weights"] != 0)
-        scored = torch.ones_like(targeted) if loss.objective.critic else targeted
-        own = torch.zeros_like(scored)
+        targeted = host["target_tokens"] != IGNORED
+        counts = targeted & (host["weights"] != 0)
+        scored = np.ones_like(targeted) if loss.objective.critic else targeted
+        own = np.zeros_like(scored)
         own[block] = scored[block]
-        self._per_datum = [int(part.sum()) for part in counts.split(lengths)]
-        self._per_rank = scored.view(peers.size, -1).sum(1).tolist()
+        self._per_datum = [int(part.sum()) for part in np.split(counts, np.cumsum(lengths)[:-1])]
+        self._per_rank = scored.reshape(peers.size, -1).sum(1).tolist()
         self._own_rows, self._rows, self._counted, self._sampled = (
-            sent(mask.nonzero()[:, 0], device)
-            for mask in (scored[block], scored, counts[scored], data["sampled"][scored])
+            moved(np.flatnonzero(mask)) for mask in (scored[block], scored, counts[scored], host["sampled"][scored])
         )
         names = {"weights", "logprobs", *loss.fields} - {"teacher_hidden_states"}
-        self._fields = {name: sent(data[name][scored], device) for name in names}
+        self._fields = {name: moved(host[name][scored]) for name in names}
         self._teacher = sent(data["teacher_hidden_states"][own], device) if "teacher_hidden_states" in data else None
         kept = None
-        if len(data["kept_tokens"]):
-            owners = torch.repeat_interleave(data["kept_sizes"])
-            rows = (own.cumsum(0) - 1)[owners]
-            kept = sent(rows[own[owners]], device), sent(data["kept_tokens"][own[owners]], device)
-        tokens, sampling = sent(data["target_tokens"][own], device), head.row_sampling(data["sampling"][own], device)
+        if len(host["kept_tokens"]):
+            owners = np.repeat(np.arange(self._size), host["kept_sizes"])
+            rows = (own.cumsum() - 1)[owners]
+            kept = moved(rows[own[owners]]), moved(host["kept_tokens"][own[owners]])
+        tokens, sampling = moved(host["target_tokens"][own]), head.row_sampling(host["sampling"][own], device)
         self._query = head.Query(tokens, sampling, kept, plain=loss.needs_plain_logprobs, entropy=task.entropy)
 
     def _joined(self, x: Tensor, wanted: bool = True) -> Tensor:

@@ -48,7 +48,7 @@ class _Batch:
 class Session:
     def __init__(self, session_id: str, config: SessionConfig, ranks: Ranks[Engine]) -> None:
         self.id, self.config, self.calls = session_id, config, CallQueue()
-        self._ranks = ranks
+        self._ranks, self._parts = ranks, set(trainable_keys(config, ranks.engine.program))
         self._batch: _Batch | None = None
         self._tokens: int | None = None  # what the next step divides by; None while there is no gradient
         self.step, self.interrupted, self.incarnation = 0, False, secrets.token_hex(4)
@@ -85,8 +85,7 @@ class Session:
             raise InvalidInputError(f"{name} does not run the LM head, so it has no entropy")
         if work.backward and not objective.trains:
             raise InvalidInputError(f"{name} has no gradient; use Forward")
-        trainable = trainable_keys(self.config, self._ranks.engine.program)
-        parts = [part for part in (TRUNK, EXPERTS, VALUE_HEAD if objective.critic else LM_HEAD) if part in trainable]
+        parts = [part for part in (TRUNK, EXPERTS, VALUE_HEAD if objective.critic else LM_HEAD) if part in self._parts]
         if work.backward and not parts:
             raise PreconditionError(f"{name} reaches none of this session's trainable factors")
         return parts

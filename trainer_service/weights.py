@@ -6,6 +6,7 @@ from torch import Tensor
 
 from samebits import components
 from samebits.batch import Replaced
+from samebits.experts import ExpertLinear
 from samebits.full_weights import flattened
 from samebits.kernels.quantised import Matrix, Quantised, to_fp8, widened
 from samebits.parallel.group import cut
@@ -20,20 +21,22 @@ def unrounded(matrix: Matrix) -> Tensor:
 
 class SessionWeights(Masters):
     def __init__(self, config: SessionConfig, program: Program, start: Mapping[str, Tensor]) -> None:
-        device, found = program.kernels.device, components.products(program.model)
-        layers = [layer for name, own in found.items() if name in config.components for layer in own]
+        device, layers = program.kernels.device, components.layers(program.model, config.components)
         super().__init__(config, program, {name for layer in layers for name in layer.tensors}.__contains__)
         matrices = {layer.name: layer.blank(device) for layer in layers}
         self._rounded: dict[str, Matrix] = {}
         self._least: dict[str, Tensor] = {}  # the base model's scales
+        self._heights: dict[str, int] = {}  # of each matrix that is quantised by itself, such as an expert's gate
         for layer in layers:
             whole, first = matrices[layer.name], 0
             for name, rows in layer.sources["weight"]:
                 block = slice(first, first := first + len(rows))
-                base = program.checkpoint.files.read(name, (cut(rows),))
-                if layer.encoding and isinstance(base, Quantised):
-                    self._least[name] = base.scales.to(device)
-                base = base if layer.encoding else widened(base)
+                if layer.encoding or name not in start:
+                    base = program.checkpoint.files.read(name, (cut(rows),))
+                    base = base if layer.encoding else widened(base)
+                    if isinstance(base, Quantised):
+                        self._least[name] = base.scales.to(device)
+                        self._heights[name] = layer.blocks[0] if isinstance(layer, ExpertLinear) else len(rows)
                 self.masters[name].copy_(self.own(start[name]) if name in start else unrounded(base))
                 self._rounded[name] = whole[block]
                 self._collect(name, layer.name, whole.shape, block)
@@ -45,10 +48,9 @@ class SessionWeights(Masters):
             if not isinstance(copy, Quantised):
                 copy.copy_(self.masters[name])
                 continue
-            # Each expert's gate and up are matrices of their own, with their own blocks.
-            shape = -1, copy.shape[-2] // (1 + name.endswith("gate_up_proj"))
             masters, least, codes, scales = (
-                x.view(*shape, x.shape[-1]) for x in (self.masters[name], self._least[name], copy.codes, copy.scales)
+                x.view(-1, self._heights[name], x.shape[-1])
+                for x in (self.masters[name], self._least[name], copy.codes, copy.scales)
             )
             for i, master in enumerate(masters):
                 rounded = to_fp8(master, least[i], copy.encoding)

@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Literal, Protocol
 
@@ -48,6 +49,13 @@ class Sequences:
     longest: int  # the most rows in one sequence
     table: Tensor | None = None  # int32 [entries, context]: the cache slot of each position
     entries: Tensor | None = None  # int64 [sequences]: each sequence's row of the table
+
+    @cached_property
+    def reach(self) -> int:
+        """Above every position. A CUDA graph's shapes may not depend on the positions."""
+        if self.table is None:
+            return self.longest
+        return self.table.shape[1] if self.starts is None and self.table.is_cuda else int(self.positions.max()) + 1
 
     @staticmethod
     def packed(lengths: Sequence[int], device: torch.device) -> "Sequences":
@@ -286,6 +294,14 @@ class Kernels(Products):
         """Of each float32."""
 
     @abstractmethod
+    def turn(self, x: Tensor, angles: Tensor, first: int, back: bool) -> Tensor:
+        """RoPE on adjacent pairs, from the `first` value of each head. `angles` has a row for each of x."""
+
+    @abstractmethod
+    def balance(self, x: Tensor, rounds: int, floor: float) -> tuple[Tensor, Tensor]:
+        """Sinkhorn's normalisation of the softmax of float32 [rows, size, size], and each step's divisors."""
+
+    @abstractmethod
     def gate(self, x: Tensor, z: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         """`x * sigmoid(z)`, or with a weight `RMSNorm(x) * silu(z)`. Both are [rows, heads, size]; z may be a view."""
 
@@ -311,7 +327,7 @@ class Kernels(Products):
 
     @abstractmethod
     def fold(self, payloads: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
-        """The weighted sum of bf16 or float16 payloads [rows, experts of a row, size], and of a shared expert's."""
+        """Sums of bf16 or float16 payloads [rows, count, size], and of one more, by weights [rows, sums, leaves]."""
 
     @abstractmethod
     def distribution(self, logits: Tensor, sampling: RowSampling, known: Sequence[Tensor] = ()) -> Distribution:
@@ -366,6 +382,10 @@ class Kernels(Products):
     @abstractmethod
     def fold_backward(self, grad: Tensor, payloads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of the payloads and of their weights, which may be some columns of a matrix."""
+
+    @abstractmethod
+    def balance_backward(self, grad: Tensor, out: Tensor, divisors: Tensor, floor: float) -> Tensor:
+        """The gradient of x, from what `balance` gave."""
 
     @abstractmethod
     def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 
+from samebits import components
 from samebits.full_weights import FullWeights
 from samebits.kernels.quantised import Matrix, mapped
 from samebits.layers import Product
@@ -19,7 +20,7 @@ class Versions:
         self.serving: str | None = None
 
     def add(self, key: str, weights: FullWeights) -> None:
-        for layer in weights.layers(self._model):
+        for layer in components.layers(self._model, weights.components):
             if layer not in self._base:
                 self._base[layer] = mapped(lambda x: x.to("cpu", copy=True), layer.matrix)
         self.loaded[key] = weights
@@ -27,7 +28,7 @@ class Versions:
     @torch.no_grad()
     def serve(self, key: str | None) -> None:
         """That version, or the base model."""
-        layers = self.loaded[key].layers(self._model) if key else []
+        layers = components.layers(self._model, self.loaded[key].components) if key else []
         for layer in set(self._displaced) - set(layers):
             mapped(torch.Tensor.copy_, layer.matrix, self._base[layer])
         for layer in layers:

@@ -223,6 +223,8 @@ class CpuKernels(TorchBackward):
         return experts.ByExpert(self, assignment)
 
     function = staticmethod(elementwise.function)
+    turn = staticmethod(elementwise.turn)
+    balance = staticmethod(elementwise.balance)
     gate = staticmethod(elementwise.gate)
     choose = staticmethod(experts.choose)
     assign = staticmethod(experts.assign)

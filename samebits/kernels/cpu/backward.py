@@ -84,8 +84,14 @@ class TorchBackward(Kernels):
         return grad_x.bfloat16(), grad_z.bfloat16()
 
     def fold_backward(self, grad: Tensor, payloads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        grad = grad.float()[:, None]
-        return (grad * weights[..., None]).to(payloads.dtype), (grad * payloads).sum(-1)
+        grad = grad.float()
+        return (weights.mT @ grad).to(payloads.dtype), grad @ payloads.float().mT
+
+    def balance_backward(self, grad: Tensor, out: Tensor, divisors: Tensor, floor: float) -> Tensor:
+        for divisor in reversed(divisors[:, :, None].unbind(1)):
+            grad, out = ((grad - (grad * out).sum(1, keepdim=True)) / divisor).mT, (out * divisor).mT
+        grad, out = grad.mT, out.mT - floor
+        return out * (grad - (grad * out).sum(2, keepdim=True))
 
     def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:
         result = self.logprobs(logits, distribution, None).exp_()

@@ -72,6 +72,23 @@ def rounded(x: Array, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(x)).to(dtype)
 
 
+def turn(x: Tensor, angles: Tensor, first: int, back: bool) -> Tensor:
+    values, width = wide(x), angles.shape[1]
+    cos, sin = np.split(wide(angles).reshape(len(x), *[1] * (x.dim() - 2), width), 2, -1)
+    a, b, sin = *(values[..., first + odd : first + width : 2] for odd in (0, 1)), -sin if back else sin
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+    return rounded(values)
+
+
+def balance(x: Tensor, rounds: int, floor: float) -> tuple[Tensor, Tensor]:
+    cells, divisors = exp(wide(x - x.amax(2, keepdim=True))), []
+    cells = cells / pairwise(cells) + F(floor)
+    for _ in range(2 * rounds - 1):
+        divisors.append(pairwise(cells := cells.swapaxes(1, 2)) + F(floor))
+        cells = cells / divisors[-1]
+    return rounded(cells.swapaxes(1, 2), x.dtype), rounded(np.stack(divisors, 1)[..., 0], x.dtype)
+
+
 def gate(x: Tensor, z: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     values = wide(x)
     if weight is None:

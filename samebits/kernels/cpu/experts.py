@@ -30,8 +30,9 @@ def assign(ids: Tensor, experts: int) -> Assignment:
 
 
 def fold(payloads: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
-    leaves = wide(payloads if shared is None else torch.cat([payloads, shared[:, None]], 1)) * wide(weights)[..., None]
-    return rounded(pairwise(leaves.transpose(0, 2, 1))[..., 0], payloads.dtype)
+    every = wide(payloads if shared is None else torch.cat([payloads, shared[:, None]], 1))
+    leaves = every[:, None] * wide(weights)[..., None]
+    return rounded(pairwise(leaves.swapaxes(2, 3))[..., 0], payloads.dtype)
 
 
 def members(assignment: Assignment) -> Iterator[tuple[int, Tensor]]:

@@ -11,6 +11,7 @@ from samebits.kernels.gpu import (
     attention_backward,
     delta,
     delta_backward,
+    elementwise,
     experts,
     gated,
     head,
@@ -18,6 +19,7 @@ from samebits.kernels.gpu import (
     output_gate,
     quantised,
     rowwise,
+    sinkhorn,
 )
 from samebits.kernels.gpu.product import FEW_ROWS, Dispatch, matmul
 from samebits.kernels.gpu.router import TableRouter
@@ -78,7 +80,9 @@ class GpuKernels(Kernels):
     attend = staticmethod(attention.attend)
     attend_listed = staticmethod(listed.attend_listed)
     index = staticmethod(listed.index)
-    function = staticmethod(listed.function)
+    function = staticmethod(elementwise.function)
+    turn = staticmethod(elementwise.turn)
+    balance = staticmethod(sinkhorn.balance)
     delta = staticmethod(delta.delta)
     choose = staticmethod(experts.choose)
     assign = staticmethod(experts.assign)
@@ -93,5 +97,6 @@ class GpuKernels(Kernels):
     attend_backward = staticmethod(attention_backward.attend_backward)
     delta_backward = staticmethod(delta_backward.delta_backward)
     fold_backward = staticmethod(experts.fold_backward)
+    balance_backward = staticmethod(sinkhorn.balance_backward)
     gate_backward = staticmethod(output_gate.gate_backward)
     logprobs_backward = staticmethod(head.logprobs_backward)

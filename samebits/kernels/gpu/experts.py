@@ -126,21 +126,23 @@ def _fold(
     SPAN: tl.constexpr,
     COUNT: tl.constexpr,
     TOTAL: tl.constexpr,
+    SUMS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     follow()
-    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    leaves = payloads + row * COUNT * SIZE + i, shared + row * SIZE + i, weights + row * TOTAL, i < SIZE
-    tl.store(out + row * SIZE + i, _subtree(leaves, 0, SPAN, COUNT, TOTAL, SIZE).to(out.dtype.element_ty), i < SIZE)
+    own, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = own // SUMS
+    leaves = payloads + row * COUNT * SIZE + i, shared + row * SIZE + i, weights + own * TOTAL, i < SIZE
+    tl.store(out + own * SIZE + i, _subtree(leaves, 0, SPAN, COUNT, TOTAL, SIZE).to(out.dtype.element_ty), i < SIZE)
 
 
 def fold(payloads: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
-    (rows, count, size), total = payloads.shape, weights.shape[1]
-    out = payloads.new_empty(rows, size)
-    _fold[rows, -(-size // _FOLD_BLOCK)](
+    (rows, count, size), (_, sums, total) = payloads.shape, weights.shape
+    out = payloads.new_empty(rows, sums, size)
+    _fold[rows * sums, -(-size // _FOLD_BLOCK)](
         *(payloads, out if shared is None else shared, weights, out),
-        *(power_of_two(total), count, total, size, _FOLD_BLOCK),
+        *(power_of_two(total), count, total, sums, size, _FOLD_BLOCK),
         **CHAINED,
     )
     return out
@@ -155,21 +157,25 @@ def _fold_backward(
     grad_weights: tl.tensor,
     stride: tl.tensor,
     COUNT: tl.constexpr,
+    SUMS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     pair, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    g = tl.load(grad + pair // COUNT * SIZE + i, i < SIZE, 0.0).to(tl.float32)
-    tl.store(grad_weights + pair, tl.sum(g * tl.load(payloads + pair * SIZE + i, i < SIZE, 0.0).to(tl.float32)))
-    scaled = g * tl.load(weights + pair // COUNT * stride + pair % COUNT)
+    payload, scaled = tl.load(payloads + pair * SIZE + i, i < SIZE, 0.0).to(tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for j in tl.static_range(SUMS):
+        own = pair // COUNT * SUMS + j
+        g = tl.load(grad + own * SIZE + i, i < SIZE, 0.0).to(tl.float32)
+        tl.store(grad_weights + own * COUNT + pair % COUNT, tl.sum(g * payload))
+        scaled += g * tl.load(weights + own * stride + pair % COUNT)
     tl.store(grad_payloads + pair * SIZE + i, scaled.to(grad_payloads.dtype.element_ty), i < SIZE)
 
 
 def fold_backward(grad: Tensor, payloads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    rows, count, size = payloads.shape
-    results = torch.empty_like(payloads), weights.new_empty(rows, count)
+    (rows, count, size), sums = payloads.shape, weights.shape[1]
+    results = torch.empty_like(payloads), weights.new_empty(rows, sums, count)
     _fold_backward[(rows * count,)](
-        grad, payloads, weights, *results, weights.stride(0), count, size, power_of_two(size)
+        grad, payloads, weights, *results, weights.stride(1), count, sums, size, power_of_two(size)
     )
     return results
 
@@ -217,7 +223,9 @@ class ByExpert(Products):
         return triton_product(x, weight, addend, scale, dtype, assignment=self._assignment)
 
     def matmul(self, a: Tensor, b: Matrix, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
-        return self.product(a, quantised.widened(b).mT, into, dtype=dtype)
+        if isinstance(b, Quantised):
+            return quantised.matmul(a, b, dtype, into, self._assignment)
+        return self.product(a, b.mT, into, dtype=dtype)
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
         order, starts, m, n = self._assignment.order, self._assignment.starts, a.shape[1], b.shape[1]

@@ -1,4 +1,4 @@
-"""Attention over each row's list of keys, the indexer's scores, and the plain functions."""
+"""Attention over each row's list of keys, and the indexer's scores."""
 
 import torch
 import triton
@@ -8,12 +8,11 @@ from torch import Tensor
 from samebits.kernels import rules
 from samebits.kernels.gpu.attention import merge, nothing, weigh
 from samebits.kernels.gpu.rowwise import power_of_two
-from samebits.kernels.gpu.scalar import EXACT, exp, pairwise, reciprocal, sigmoid, softplus
-from samebits.kernels.interface import FunctionName, Listed, Places
+from samebits.kernels.gpu.scalar import EXACT, pairwise, reciprocal
+from samebits.kernels.interface import Listed, Places
 
 _DEPTH = 64  # of one step of a query-key product
 _INDEX_KEYS = 128
-_FUNCTION_BLOCK = 1024
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -121,25 +120,4 @@ def index(queries: Tensor, weights: Tensor, keys: Tensor, at: Places, step: int)
         *(heads, size, max(16, power_of_two(heads)), max(16, power_of_two(size)), _INDEX_KEYS),
         **EXACT,
     )
-    return out
-
-
-@triton.jit(do_not_specialize=["count"])
-def _function(x: tl.tensor, out: tl.tensor, count: tl.tensor, NAME: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(x + i, i < count, 0.0)
-    if NAME == "exp":
-        values = exp(values)
-    elif NAME == "sigmoid":
-        values = sigmoid(values)
-    elif NAME == "softplus":
-        values = softplus(values)
-    else:
-        values = tl.sqrt_rn(values)
-    tl.store(out + i, values, i < count)
-
-
-def function(x: Tensor, name: FunctionName) -> Tensor:
-    out = torch.empty_like(x)
-    _function[(-(-x.numel() // _FUNCTION_BLOCK),)](x, out, x.numel(), name, _FUNCTION_BLOCK, **EXACT)
     return out

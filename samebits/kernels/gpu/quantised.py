@@ -1,38 +1,53 @@
 """Products with quantised weights, which become bf16 in registers."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels.gpu.product import Tile, own_rows, row_plan
-from samebits.kernels.gpu.scalar import EXACT
+from samebits.kernels.gpu.scalar import EXACT, HOPPER, follow
 from samebits.kernels.interface import Assignment
 from samebits.kernels.quantised import Matrix, Quantised
 
-_WIDEN_ROWS = 64
+_WIDEN_TILE = 32, 128
+# By the most rows that a matrix has on average. With fewer than 64 columns, Triton would take k out of order.
+_TILES = {16: Tile(16, 64, 256, 4, 4), 64: Tile(64, 64, 128, 4, 4), math.inf: Tile(128, 128, 128, 8, 3)}
+_BACKWARD_TILE = Tile(128, 128, 64, 8, 3)
 
 
 @triton.jit
-def _block(
+def _values(
     codes: tl.tensor,
     scales: tl.tensor,
     n: tl.tensor,
     block: tl.tensor,
-    K: tl.tensor,
+    K: tl.constexpr,
     BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
-    """One block of columns of the rows n. A code's fields move to a float32's, and a factor mends the bias."""
-    k = block * (BK * BITS // 8) + tl.arange(0, BK * BITS // 8)[None, :]
-    c = tl.load(codes + n[:, None] * (K * BITS // 8) + k, k < K * BITS // 8, 0).to(tl.int32)
-    if BITS == 8:
-        values = (((c & 128) << 24) | ((c & 127) << 20)).to(tl.float32, bitcast=True) * 2.0**120
-        values = tl.where((c & 127) == 127, float("nan"), values)
+    """The rows n, at one block of BK columns."""
+    i = block * (BK * BITS // 8) + tl.arange(0, BK * BITS // 8)[None, :]
+    c = tl.load(codes + n[:, None] * (K * BITS // 8) + i, (i < K * BITS // 8) | (K % BK == 0), 0)
+    if BITS == 4:  # as E4M3, a 64th of their values
+        c = tl.interleave(((c & 8) << 4) | ((c & 7) << 2), (c & 128) | ((c >> 2) & 28))
+    if HOPPER:
+        values = c.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        c = tl.interleave(c & 15, c >> 4)
-        values = (((c & 8) << 28) | ((c & 7) << 22)).to(tl.float32, bitcast=True) * 2.0**126
-    return (values * tl.load(scales + n * tl.cdiv(K, BK) + block).to(tl.float32)[:, None]).to(tl.bfloat16)
+        c = c.to(tl.uint16)
+        values = (((c & 128) << 8) | ((c & 127) << 7)).to(tl.float16, bitcast=True) * 256
+        values = tl.where((c & 127) == 127, float("nan"), values)
+    if BITS == 4:
+        values *= 64
+    count: tl.constexpr = (K + WIDTH - 1) // WIDTH
+    scale = tl.zeros(values.shape, tl.float32)
+    for j in tl.static_range((BK + WIDTH - 1) // WIDTH):
+        own = tl.load(scales + n * count + tl.minimum(block * BK // WIDTH + j, count - 1)).to(tl.float32)
+        scale = tl.where(tl.arange(0, BK)[None, :] // WIDTH == j, own[:, None], scale)
+    return (values.to(tl.float32) * scale).to(tl.bfloat16)
 
 
 @triton.jit
@@ -41,13 +56,14 @@ def _widen(
     scales: tl.tensor,
     out: tl.tensor,
     N: tl.tensor,
-    K: tl.tensor,
+    K: tl.constexpr,
     BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
     n, k = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN), tl.program_id(1) * BK + tl.arange(0, BK)[None, :]
-    values = _block(codes, scales, tl.minimum(n, N - 1), tl.program_id(1), K, BITS, BK)
+    values = _values(codes, scales, tl.minimum(n, N - 1), tl.program_id(1), K, BITS, WIDTH, BK)
     tl.store(out + n[:, None] * K + k, values, (n[:, None] < N) & (k < K))
 
 
@@ -56,8 +72,8 @@ def widened(matrix: Matrix) -> Tensor:
         return w
     out = w.codes.new_empty(w.shape, dtype=torch.bfloat16)
     rows, depth = out.flatten(0, -2).shape
-    _widen[-(-rows // _WIDEN_ROWS), w.scales.shape[-1]](
-        w.codes, w.scales, out, rows, depth, w.encoding.bits, _WIDEN_ROWS, w.encoding.width, **EXACT
+    _widen[-(-rows // _WIDEN_TILE[0]), -(-depth // _WIDEN_TILE[1])](
+        w.codes, w.scales, out, rows, depth, w.encoding.bits, w.encoding.width, *_WIDEN_TILE, **EXACT
     )
     return out
 
@@ -67,44 +83,91 @@ def _product(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    bias: tl.tensor,
+    addend: tl.tensor,
     out: tl.tensor,
     N: tl.tensor,
-    K: tl.tensor,
+    K: tl.constexpr,
     spread: tl.tensor,
     rows: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
     EXPERTS: tl.constexpr,
     BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    m, real, expert = own_rows(tl.program_id(0), rows, order, starts, EXPERTS, BM)
+    """The weight is the left operand, which Hopper's tensor cores can read from registers."""
+    follow(BRIEF=False)
+    m, real, expert = own_rows(tl.program_id(1), rows, order, starts, EXPERTS, BM)
     if expert < 0:
         return
-    n, total = tl.program_id(1) * BN + tl.arange(0, BN), tl.zeros((BM, BN), tl.float32)
-    for block in range(tl.cdiv(K, BK)):
-        k = block * BK + tl.arange(0, BK)[None, :]
-        right = _block(codes, scales, expert * N + tl.minimum(n, N - 1), block, K, BITS, BK)
-        total = tl.dot(tl.load(x + (m // spread)[:, None] * K + k, k < K, 0.0), tl.trans(right), total)
-    if bias is not None:
-        total += tl.load(bias + n[None, :], n[None, :] < N, 0.0).to(tl.float32)
-    tl.store(out + m[:, None] * N + n[None, :], total.to(out.dtype.element_ty), real[:, None] & (n[None, :] < N))
+    n, total = tl.program_id(0) * BN + tl.arange(0, BN), tl.zeros((BN, BM), tl.float32)
+    for block in range((K + BK - 1) // BK):
+        k = block * BK + tl.arange(0, BK)[:, None]
+        left = _values(codes, scales, expert * N + tl.minimum(n, N - 1), block, K, BITS, WIDTH, BK)
+        total = tl.dot(left, tl.load(x + (m // spread)[None, :] * K + k, (k < K) | (K % BK == 0), 0.0), total)
+    if addend is not None:  # not `+`, which Triton would fold into the accumulator of a loop of one turn
+        total = tl.fma(total, 1.0, tl.load(addend + n[:, None], n[:, None] < N, 0.0).to(tl.float32))
+    tl.store(out + m[None, :] * N + n[:, None], total.to(out.dtype.element_ty), real[None, :] & (n[:, None] < N))
 
 
 def product(
     x: Tensor, w: Quantised, bias: Tensor | None, dtype: torch.dtype, assignment: Assignment | None = None
 ) -> Tensor:
     rows, (columns, depth) = len(assignment.order) if assignment else len(x), w.shape[-2:]
-    few = rows <= 16 * (len(w) if assignment else 1)
-    out, tile = x.new_empty(rows, columns, dtype=dtype), Tile(*(16, 32) if few else (64, 128), w.encoding.width, 4, 3)
-    count, plan = row_plan(rows, tile.rows, assignment)
-    _product[count, -(-columns // tile.columns)](
-        *(x, w.codes, w.scales, bias, out, columns, depth, rows // max(len(x), 1), *plan, w.encoding.bits, *tile[:3]),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        **EXACT,
+    tile = next(tile for most, tile in _TILES.items() if rows <= most * (len(w) if assignment else 1))
+    out, (count, plan) = x.new_empty(rows, columns, dtype=dtype), row_plan(rows, tile.rows, assignment)
+    _product[-(-columns // tile.columns), count](
+        *(x, w.codes, w.scales, bias, out, columns, depth, rows // max(len(x), 1), *plan),
+        *(w.encoding.bits, w.encoding.width, *tile[:3]),
+        **tile.options(x.device),
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    grad: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    rows: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    follow(BRIEF=False)
+    m, real, expert = own_rows(tl.program_id(1), rows, order, starts, EXPERTS, BM)
+    if expert < 0:
+        return
+    total = tl.zeros((BM, BK), tl.float32)
+    for first in range(0, N, BN):
+        n = first + tl.arange(0, BN)
+        right = _values(codes, scales, expert * N + tl.minimum(n, N - 1), tl.program_id(0), K, BITS, WIDTH, BK)
+        total = tl.dot(tl.load(grad + m[:, None] * N + n[None, :], n[None, :] < N, 0.0), right, total)
+    k = tl.program_id(0) * BK + tl.arange(0, BK)[None, :]
+    if addend is not None:
+        total += tl.load(addend + m[:, None] * K + k, k < K, 0.0).to(tl.float32)
+    tl.store(out + m[:, None] * K + k, total.to(out.dtype.element_ty), real[:, None] & (k < K))
+
+
+def matmul(grad: Tensor, w: Quantised, dtype: torch.dtype, into: Tensor | None, assignment: Assignment) -> Tensor:
+    """`grad @ w` by expert. Widening a layer's experts first would take gigabytes."""
+    (depth, columns), tile = w.shape[-2:], _BACKWARD_TILE
+    out = grad.new_empty(len(grad), columns, dtype=dtype) if into is None else into
+    count, plan = row_plan(len(grad), tile.rows, assignment)
+    _matmul[-(-columns // tile.columns), count](
+        *(grad, w.codes, w.scales, into, out, depth, columns, *plan, w.encoding.bits, w.encoding.width, *tile[:3]),
+        **tile.options(grad.device),
     )
     return out

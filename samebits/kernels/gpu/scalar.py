@@ -8,9 +8,9 @@ from samebits.kernels import rules
 
 # Every forward kernel is launched with these: no contraction into FMAs, and no flushing of subnormals.
 EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
-_CHAINS = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 9)
+HOPPER = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 9)  # or later
 # A kernel that calls `follow` can be launched while the one before it still runs.
-CHAINED = {**EXACT, "launch_pdl": _CHAINS.value}
+CHAINED = {**EXACT, "launch_pdl": HOPPER.value}
 
 _E6, _E5, _E4, _E3, _E2, _E1 = map(tl.constexpr, rules.EXP2_COEFFICIENTS)
 _L4, _L3, _L2, _L1 = map(tl.constexpr, rules.LOG_COEFFICIENTS)
@@ -23,7 +23,7 @@ _SQRT_HALF = tl.constexpr(rules.SQRT_HALF_BITS)
 @triton.jit
 def follow(BRIEF: tl.constexpr = True) -> None:
     """Wait for the kernel before this one; no memory may be touched earlier. A brief kernel lets the next one in."""
-    if _CHAINS:
+    if HOPPER:
         tl.extra.cuda.gdc_wait()
         if BRIEF:
             tl.extra.cuda.gdc_launch_dependents()
@@ -31,7 +31,7 @@ def follow(BRIEF: tl.constexpr = True) -> None:
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
-    if _CHAINS:
+    if HOPPER:
         tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
 
 
