@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.hub import INDEX_FILE, model_folder, read_json
 from samebits.kernels import rules
-from samebits.kernels.quantised import Matrix, widened
+from samebits.kernels.quantised import Matrix, Quantised, mapped, widened
 from samebits.layers import Product
 from samebits.models import FAMILIES
 from samebits.models.base import LanguageModel
@@ -150,9 +151,17 @@ class Checkpoint:
 
     def digests(self, dtypes: Mapping[str, torch.dtype], group: Group, device: torch.device) -> dict[str, str]:
         """File layout and stored precision do not change a tensor's digest. Each rank reads some of the tensors."""
-        names = list(dtypes)
+        names, in_turn = list(dtypes), threading.Lock()
+
+        def read(name: str, rows: slice) -> Matrix:
+            found = self.files.read(name, (rows,))
+            if isinstance(found, Quantised) and device.type != "cpu":
+                with in_turn:  # a GPU widens far faster, but has no room for every thread's work
+                    return widened(mapped(lambda x: x.to(device), found))
+            return found
+
         own = in_threads(
-            lambda name: values_digest(self._shapes[name], partial(self.tensor, name), dtypes[name]),
+            lambda name: values_digest(self._shapes[name], partial(read, name), dtypes[name]),
             names[cut(group.own(len(names)))],
         )
         if group.alone:

@@ -142,7 +142,7 @@ class Mixture(nn.Module):
             return _Choose.apply(scores, batch.kernels, self.choice, recorded)
         scores = formulas.apply(batch.kernels, scores, *self._affinity.functions)
         if self.table:
-            own = self.table.weight[batch.tokens].sort()[0]
+            own = self.table.weight[batch.tokens].int().sort()[0]
         elif self.bias:
             own = batch.kernels.choose(scores.detach() + self.bias.weight, self.choice, None)[0]
         used = own if recorded is None else own.where(recorded < 0, recorded)

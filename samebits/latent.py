@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from samebits import formulas, ops, selection
 from samebits.batch import Batch
 from samebits.kernels.interface import Factors, Listed, score_scale
-from samebits.kernels.quantised import mapped
 from samebits.layers import Branch, Linear, Norm, Share, scaled
 from samebits.parallel.group import span
 from samebits.stored import Table
@@ -78,12 +77,11 @@ class _Expansion(Linear):
         }
 
     def through(self, x: Tensor, batch: Batch, values: bool) -> Tensor:
-        name, weight = self.routed_names[values], mapped(lambda x: self._halves(x)[values].contiguous(), self.matrix)
-        weight = weight if values else batch.kernels.widened(weight).mT.contiguous()
+        name, weight = self.routed_names[values], self._halves(batch.kernels.widened(self.matrix))[values]
         if isinstance(lora := batch.lora, Mapping) and self.name in lora and name not in lora:
             batch = copy.copy(batch)
             batch.lora = self.routed(lora[self.name])
-        return ops.by_head(batch, name, x, weight)
+        return ops.by_head(batch, name, x, weight if values else weight.mT)
 
 
 class LatentAttention(Branch):

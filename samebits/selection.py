@@ -1,17 +1,19 @@
 """Attention in which all heads share a row's list of keys, and the indexer's choice of that list."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.nn import functional
 
 from samebits.batch import Batch
 from samebits.kernels.interface import Kernels, Listed, Places
 
 _CHUNK_SCORES = {"cpu": 1 << 22, "cuda": 1 << 27}
+_CHUNK_SLOPES = {"cpu": 1 << 22, "cuda": 1 << 28}
+_KEY_STEP = 64  # cuBLAS is tens of times slower on odd sizes
 _LOWEST = -(2**63)
 
 
@@ -69,22 +71,19 @@ class _Attend(Function):
         """A few rows at a time, against all keys that any of them lists. So no float is added atomically."""
         (kernels, listed), (queries, keys, out, log_sum, slots) = ctx.fixed, ctx.saved_tensors
         grad_queries, grad_keys = torch.empty_like(queries), keys.new_zeros(keys.shape, dtype=torch.float32)
-        heads, size, wide = queries.shape[1], listed.value_size, torch.float32
-        height = max(1, _CHUNK_SCORES[keys.device.type] // (heads * len(keys)))
+        (_, heads, size), grad = out.shape, grad.contiguous()
+        height = max(1, _CHUNK_SLOPES[keys.device.type] // (heads * len(keys)))
         for rows in (slice(first, first + height) for first in range(0, len(queries), height)):
             used, columns = slots[rows].where(slots[rows] >= 0, slots[rows, :1]).unique(return_inverse=True)
-            hidden = keys.new_ones(len(columns), len(used), dtype=torch.bool).scatter_(1, columns, False)
-            q, g, k = queries[rows].flatten(0, 1), grad[rows].flatten(0, 1).contiguous(), keys[used]
-            p = kernels.matmul(q, k.T, wide).mul_(listed.scale).sub_(log_sum[rows].view(-1, 1)).exp2_()
-            p.view(-1, heads, len(used)).masked_fill_(hidden[:, None], 0)
-            mean = (g.float() * out[rows].flatten(0, 1)).sum(1, keepdim=True)
-            slopes = (
-                kernels.matmul(g, k[:, :size].T, wide).sub_(mean).mul_(p).mul_(listed.scale * math.log(2)).bfloat16()
-            )
+            q, g, k = queries[rows].flatten(0, 1), grad[rows].flatten(0, 1), keys[used]
+            k = functional.pad(k, (0, 0, 0, -len(k) % _KEY_STEP))
+            hidden = keys.new_ones(len(columns), len(k), dtype=torch.bool).scatter_(1, columns, False)
+            mean = (g.float() * out[rows].flatten(0, 1)).sum(1)
+            p, slopes = kernels.listed_slopes(g, q, k, hidden, log_sum[rows].flatten(), mean, listed.scale)
             grad_queries[rows] = kernels.matmul(slopes, k, q.dtype).unflatten(0, (-1, heads))
             own = kernels.outer(slopes, q)
-            own[:, :size] += kernels.outer(p.bfloat16(), g)
-            grad_keys[used] += own
+            own[:, :size] += kernels.outer(p, g)
+            grad_keys[used] += own[: len(used)]
         return grad_queries, grad_keys.bfloat16(), None, None
 
 

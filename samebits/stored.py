@@ -21,7 +21,9 @@ def pieces(shape: Sequence[int], rows: range) -> Iterator[range]:
 
 
 def _blank(*shape: int, dtype: torch.dtype) -> nn.Parameter:
-    return nn.Parameter(torch.empty(*shape, dtype=dtype, device="meta"), False)
+    """Always of floats, since torch 2.11's FSDP2 shards nothing else. Float32 holds the small integers of a table."""
+    held = dtype if dtype.is_floating_point else torch.float32
+    return nn.Parameter(torch.empty(*shape, dtype=held, device="meta"), False)
 
 
 class Stored(nn.Module):
@@ -58,14 +60,14 @@ class Stored(nn.Module):
         return list(dict(self.sources["weight"]))
 
     def quantise(self, encoding: Encoding) -> None:
-        """Hold `weight` as codes. Before loading."""
+        """Hold `weight` as bytes of codes. Before loading."""
         *rows, columns = self.weight.shape
-        self.encoding, self.weight = encoding, _blank(*rows, columns * encoding.bits // 8, dtype=torch.uint8)
+        self.encoding, self.weight = encoding, _blank(*rows, columns * encoding.bits // 8, dtype=torch.float8_e4m3fn)
         self.scales = _blank(*rows, -(-columns // encoding.width), dtype=encoding.scales)
 
     @property
     def matrix(self) -> Matrix:
-        return Quantised(self.weight, self.scales, self.encoding) if self.encoding else self.weight
+        return Quantised(self.weight.view(torch.uint8), self.scales, self.encoding) if self.encoding else self.weight
 
     def blank(self, device: torch.device) -> Matrix:
         """Room for another `matrix`, with all the rows that a pass on this rank reads."""

@@ -1,5 +1,11 @@
 """Each kernel equals the plain statement of its rule, whatever the batch, the split or the thread count."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numba
 import numpy as np
 import pytest
@@ -271,3 +277,11 @@ def test_the_polynomials_are_accurate_to_about_one_ulp(function, reference, inpu
     x = inputs.astype(np.float32)
     exact = reference(np.float64(x))
     assert (abs(function(x) - exact) / np.spacing(exact.astype(np.float32))).max() < 1.25
+
+
+@pytest.mark.full
+def test_no_kernel_overwrites_an_operand_that_a_tensor_core_may_still_read():
+    command = [sys.executable, Path(__file__).with_name("hazards.py")]
+    found = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    assert found["samebits.kernels.gpu.quantised._product"][0] > 0
+    assert [name for name, (_, overwritten) in found.items() if overwritten] == []

@@ -78,6 +78,7 @@ def test_a_published_layout_has_the_fingerprint_and_the_bits_of_its_values(publi
     assert programs[0].fingerprint == programs[1].fingerprint
     held = [sum(weight.nbytes for weight in program.model.layers.parameters()) for program in programs]
     assert held[0] < 0.7 * held[1]
+    assert all(weight.is_floating_point() for weight in programs[0].model.parameters())  # for torch 2.11's FSDP2
     assert_same_logprobs(*(ours(folder, tokens(0, 90), adapter, native_kernels) for folder in folders))
     assert Program(str(folders[0]), native_kernels, head_only=True).load().model.lm_head.weight.any()
 

@@ -43,7 +43,7 @@ def test_attention_over_a_list_follows_the_rule(kernels, geometry):
 
 
 def test_its_gradients(kernels, monkeypatch):
-    monkeypatch.setitem(selection._CHUNK_SCORES, kernels.device.type, 600)
+    monkeypatch.setitem(selection._CHUNK_SLOPES, kernels.device.type, 600)
     rng, counts = np.random.default_rng(0), [1, 70, 9, 30, 2]
     slots, sinks = lists(rng, kernels, counts, 90), normal(rng, kernels, 3).float()
 

@@ -211,7 +211,7 @@ def score_scale(head_size: int) -> float:
 class Products(ABC):
     """Matrix products. Those from `Kernels.by_expert` take a matrix for each expert, and give a row for each pair.
 
-    Their x has a row for each pair too, or else one for each row of the batch.
+    Their x has a row for each pair too, or else one for each row of the batch. Their bf16 weights may be views.
     """
 
     @abstractmethod
@@ -368,6 +368,15 @@ class Kernels(Products):
         self, grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sum: Tensor, sequences: Sequences
     ) -> Sequence[Tensor]:
         """The gradients of `inputs`: the queries, keys and values of packed sequences."""
+
+    @abstractmethod
+    def listed_slopes(
+        self, grad: Tensor, queries: Tensor, keys: Tensor, hidden: Tensor, log_sum: Tensor, mean: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Attention's weights and the gradients of its products, as [rows x heads, keys], and 0 where `hidden`.
+
+        `hidden` is [rows, keys]. `mean` is each output's product with its gradient.
+        """
 
     @abstractmethod
     def gate_backward(

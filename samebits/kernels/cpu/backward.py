@@ -1,5 +1,6 @@
 """Backward passes on a CPU: plain torch, in float32."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -82,6 +83,14 @@ class TorchBackward(Kernels):
             )
         grad_x, grad_z = torch.autograd.grad(out, (x, z), grad.float())
         return grad_x.bfloat16(), grad_z.bfloat16()
+
+    def listed_slopes(
+        self, grad: Tensor, queries: Tensor, keys: Tensor, hidden: Tensor, log_sum: Tensor, mean: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        p = self.matmul(queries, keys.T, torch.float32).mul_(scale).sub_(log_sum[:, None]).exp2_()
+        p.view(len(hidden), -1, len(keys)).masked_fill_(hidden[:, None], 0)
+        slopes = self.matmul(grad, keys[:, : grad.shape[1]].T, torch.float32).sub_(mean[:, None]).mul_(p)
+        return p.bfloat16(), slopes.mul_(scale * math.log(2)).bfloat16()
 
     def fold_backward(self, grad: Tensor, payloads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         grad = grad.float()

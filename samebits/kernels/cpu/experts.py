@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samebits.kernels.cpu.elementwise import F, exp, pairwise, rounded, sigmoid, wide
 from samebits.kernels.interface import Assignment, Choice, Products
-from samebits.kernels.quantised import Matrix
+from samebits.kernels.quantised import Matrix, mapped
 
 
 def choose(scores: Tensor, choice: Choice, recorded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,7 +61,8 @@ class ByExpert(Products):
         out = x.new_empty(self._pairs, weight.shape[1], dtype=dtype) if addend is None else addend
         for expert, pairs in self._members:
             earlier = None if addend is None else addend[pairs]
-            out[pairs] = self._plain.product(self._rows(x, pairs), weight[expert], earlier, scale, dtype)
+            own = mapped(Tensor.contiguous, weight[expert])
+            out[pairs] = self._plain.product(self._rows(x, pairs), own, earlier, scale, dtype)
         return out
 
     def matmul(self, a: Tensor, b: Matrix, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:

@@ -95,6 +95,7 @@ class GpuKernels(Kernels):
     swiglu_backward = staticmethod(rowwise.swiglu_backward)
     rotate_backward = staticmethod(rowwise.rotate_backward)
     attend_backward = staticmethod(attention_backward.attend_backward)
+    listed_slopes = staticmethod(listed.listed_slopes)
     delta_backward = staticmethod(delta_backward.delta_backward)
     fold_backward = staticmethod(experts.fold_backward)
     balance_backward = staticmethod(sinkhorn.balance_backward)

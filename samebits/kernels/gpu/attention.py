@@ -1,4 +1,4 @@
-"""Causal attention. Prefill and decode share `_walk` and `merge`, and differ in who takes which piece."""
+"""Causal attention. Prefill and decode share `_walk` and `_merge`, and differ in who takes which piece."""
 
 import torch
 import triton
@@ -24,13 +24,13 @@ def weigh(
     total: tl.tensor,
     sums: tl.tensor,
 ) -> tl.tensor:
-    """One block's step of the online softmax."""
+    """One block's step of the online softmax. Without `at`, the values are already loaded."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     weights = exp2(scores - new_top[:, None]).to(tl.bfloat16)
     decay = exp2(top - new_top)[:, None]
     # The denominator is a product with ones: tl.sum's order would depend on the tile.
     total = tl.dot(weights, tl.full((scores.shape[1], 16), 1.0, tl.bfloat16), total * decay)
-    return new_top, total, tl.dot(weights, tl.load(values + at, inside, 0.0), sums * decay)
+    return new_top, total, tl.dot(weights, values if at is None else tl.load(values + at, inside, 0.0), sums * decay)
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def nothing(ROWS: tl.constexpr, BD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def merge(
+def _merge(
     top: tl.tensor, total: tl.tensor, sums: tl.tensor, piece_top: tl.tensor, piece_total: tl.tensor, piece: tl.tensor
 ) -> tl.tensor:
     new_top = tl.maximum(top, piece_top)
@@ -147,8 +147,20 @@ def _prefill(
         a, b, c = nothing(BM, BD)
         a, b, c = _walk(q, keys, values, table, own, cut, middle, a, b, c, scale, KV_HEADS * SIZE, SIZE, BLOCK, False)
         a, b, c = _walk(q, keys, values, table, own, middle, last, a, b, c, scale, KV_HEADS * SIZE, SIZE, BLOCK, True)
-        top, total, sums = merge(top, total, sums, a, tl.max(b, 1), c)
+        top, total, sums = _merge(top, total, sums, a, tl.max(b, 1), c)
     _finish(top, total, sums, out, log_sum, cells, rows < end, SIZE)
+
+
+@triton.jit
+def keep_piece(
+    partial: tl.tensor, places: tl.tensor, inside: tl.tensor, top: tl.tensor, total: tl.tensor, sums: tl.tensor
+) -> None:
+    """`partial` is [rows, heads, pieces, BD + 4]: the sums, the maximum and the denominator."""
+    BD: tl.constexpr = sums.shape[1]
+    at = partial + places * (BD + 4)
+    tl.store(at[:, None] + tl.arange(0, BD)[None, :], sums, inside[:, None])
+    tl.store(at + BD, top, inside)
+    tl.store(at + BD + 1, tl.max(total, 1), inside)
 
 
 @triton.jit(do_not_specialize=["context", "pieces"])
@@ -171,7 +183,6 @@ def _decode_pieces(
     CUT: tl.constexpr,
     BM: tl.constexpr,
 ) -> None:
-    """Fill `partial` [rows, heads, pieces, BD + 4] with each piece's sums, maximum and denominator."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     follow()
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -188,16 +199,14 @@ def _decode_pieces(
         last = tl.minimum(cut + CUT, length)
         a, b, c = nothing(BM, BD)
         a, b, c = _walk(q, keys, values, table, own, cut, last, a, b, c, scale, KV_HEADS * SIZE, SIZE, BLOCK, True)
-        at = partial + (cells * pieces + cut // CUT) * (BD + 4)
-        tl.store(at[:, None] + i, c, g[:, None] < GROUP)
-        tl.store(at + BD, a, g < GROUP)
-        tl.store(at + BD + 1, tl.max(b, 1), g < GROUP)
+        keep_piece(partial, cells * pieces + cut // CUT, g < GROUP, a, b, c)
 
 
 @triton.jit(do_not_specialize=["pieces"])
-def _decode_merge(
+def merge_pieces(
     partial: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     log_sum: tl.tensor,
     pieces: tl.tensor,
@@ -209,10 +218,12 @@ def _decode_merge(
     follow()
     cell = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
     top, total, sums = tl.full((1,), _NO_SCORE, tl.float32), tl.zeros((1,), tl.float32), tl.zeros((1, BD), tl.float32)
+    if sinks is not None:
+        top, total = tl.load(sinks + cell % HEADS), total + 1.0
     for piece in tl.range(tl.load(positions + tl.program_id(0)).to(tl.int32) // CUT + 1, loop_unroll_factor=4):
         at = partial + (cell * pieces + piece) * (BD + 4)
         piece_sums = tl.load(at[:, None] + tl.arange(0, BD)[None, :])
-        top, total, sums = merge(top, total, sums, tl.load(at + BD), tl.load(at + BD + 1), piece_sums)
+        top, total, sums = _merge(top, total, sums, tl.load(at + BD), tl.load(at + BD + 1), piece_sums)
     _finish(top, total, sums, out, log_sum, cell, cell >= 0, SIZE)
 
 
@@ -261,7 +272,7 @@ def attend(
         num_stages=3,
         **CHAINED,
     )
-    _decode_merge[rows, heads](
-        partial, s.positions, out, log_sum, pieces, heads, size, width, cut, num_warps=1, **CHAINED
+    merge_pieces[rows, heads](
+        partial, s.positions, None, out, log_sum, pieces, heads, size, width, cut, num_warps=1, **CHAINED
     )
     return out, log_sum

@@ -6,75 +6,123 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels import rules
-from samebits.kernels.gpu.attention import merge, nothing, weigh
+from samebits.kernels.gpu.attention import keep_piece, merge_pieces, nothing, weigh
+from samebits.kernels.gpu.product import Tile, accumulate
 from samebits.kernels.gpu.rowwise import power_of_two
-from samebits.kernels.gpu.scalar import EXACT, pairwise, reciprocal
+from samebits.kernels.gpu.scalar import CHAINED, EXACT, follow, pairwise
 from samebits.kernels.interface import Listed, Places
 
-_DEPTH = 64  # of one step of a query-key product
+_LN_2 = tl.constexpr(sum(rules.LN_2))
+_LAUNCH = (4, 2), (8, 2)  # warps and stages, for narrow values and for wide
+_HEADS = 64  # of one program
+_PARTIAL_VALUES = 1 << 27  # the most that one launch leaves to be merged
 _INDEX_KEYS = 128
+_SLOPES_TILE = Tile(128, 128, 64, 8, 3)
 
 
 @triton.jit(do_not_specialize=["width"])
-def _attend(
+def _pieces(
     queries: tl.tensor,
     keys: tl.tensor,
     slots: tl.tensor,
-    counts: tl.tensor,
-    sinks: tl.tensor,
-    out: tl.tensor,
-    log_sum: tl.tensor,
+    lasts: tl.tensor,
+    partial: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    VALUES: tl.constexpr,
     BLOCK: tl.constexpr,
     CUT: tl.constexpr,
     BH: tl.constexpr,
-    BK: tl.constexpr,
     BV: tl.constexpr,
+    REST: tl.constexpr,
 ) -> None:
-    """A program has some of a row's heads and some of the values, and works out their scores by itself."""
-    row, h = tl.program_id(0).to(tl.int64), tl.program_id(1) * BH + tl.arange(0, BH)
-    v, cells = tl.program_id(2) * BV + tl.arange(0, BV)[None, :], row * HEADS + tl.minimum(h, HEADS - 1)
-    count = tl.load(counts + row).to(tl.int32)
-    top, _, sums = nothing(BH, BV)
-    total = tl.zeros((BH,), tl.float32)
-    if sinks is not None:
-        top, total = tl.load(sinks + tl.minimum(h, HEADS - 1)), total + 1.0
-    for cut in range(0, count, CUT):
-        a, b, c = nothing(BH, BV)
-        for start in range(cut, tl.minimum(cut + CUT, count), BLOCK):
-            j = start + tl.arange(0, BLOCK)
-            own = keys + tl.load(slots + row * width + tl.minimum(j, count - 1)).to(tl.int64)[:, None] * STRIDE
-            scores = tl.zeros((BH, BLOCK), tl.float32)
-            for first in range(0, SIZE, BK):
-                i = first + tl.arange(0, BK)[None, :]
-                q = tl.load(queries + cells[:, None] * SIZE + i, i < SIZE, 0.0)
-                scores = tl.dot(q, tl.trans(tl.load(own + i, i < SIZE, 0.0)), scores)
-            scores = tl.where(j[None, :] < count, scores * scale, float("-inf"))
-            a, b, c = weigh(scores, own, v, v < VALUES, a, b, c)
-        top, total, sums = merge(top, total, sums, a, tl.max(b, 1), c)
-    result = (sums * reciprocal(total)[:, None]).to(tl.bfloat16)
-    tl.store(out + cells[:, None] * VALUES + v, result, (h[:, None] < HEADS) & (v < VALUES))
-    tl.store(log_sum + cells, top + tl.log2(total), (h < HEADS) & (tl.program_id(2) == 0))
+    """A program has one piece of a row. A key's first BV columns hold its value, and the REST follow."""
+    follow(BRIEF=False)
+    row, piece, h = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2) * BH + tl.arange(0, BH)
+    last = tl.load(lasts + row).to(tl.int32)
+    if piece * CUT > last:
+        return
+    cells, i, r = row * HEADS + tl.minimum(h, HEADS - 1), tl.arange(0, BV)[None, :], BV + tl.arange(0, REST)[None, :]
+    q = tl.load(queries + cells[:, None] * SIZE + i, i < SIZE, 0.0)
+    q_rest = tl.load(queries + cells[:, None] * SIZE + r, r < SIZE, 0.0)
+    top, total, sums = nothing(BH, BV)
+    for start in range(piece * CUT, tl.minimum(piece * CUT + CUT, last + 1), BLOCK):
+        j = start + tl.arange(0, BLOCK)
+        own = keys + tl.load(slots + row * width + tl.minimum(j, last)).to(tl.int64)[:, None] * STRIDE
+        values = tl.load(own + i, i < SIZE, 0.0)
+        scores = tl.dot(q, tl.trans(values))
+        if SIZE > BV:
+            scores = tl.dot(q_rest, tl.trans(tl.load(own + r, r < SIZE, 0.0)), scores)
+        scores = tl.where(j[None, :] <= last, scores * scale, float("-inf"))
+        top, total, sums = weigh(scores, values, None, None, top, total, sums)
+    keep_piece(partial, cells * tl.num_programs(1) + piece, h < HEADS, top, total, sums)
 
 
 def attend_listed(queries: Tensor, keys: Tensor, listed: Listed) -> tuple[Tensor, Tensor]:
-    (rows, heads, size), values = queries.shape, listed.value_size
+    (rows, heads, size), values, cut = queries.shape, listed.value_size, rules.ATTENTION_CUT
     out, log_sum = queries.new_empty(rows, heads, values), queries.new_empty(rows, heads, dtype=torch.float32)
-    most = (16, 128) if rows <= 16 else (64, 256)
-    height, width = (min(max(16, power_of_two(n)), limit) for n, limit in zip((heads, values), most, strict=True))
-    _attend[rows, -(-heads // height), -(-values // width)](
-        *(queries, keys, listed.slots, listed.counts, listed.sinks, out, log_sum, listed.slots.stride(0), listed.scale),
-        *(keys.stride(0), heads, size, values, rules.ATTENTION_BLOCK, rules.ATTENTION_CUT, height, _DEPTH, width),
-        num_warps=8 if height * width > 8192 else 4,
-        num_stages=2,
-        **EXACT,
-    )
+    pieces, width, lasts = -(-listed.slots.shape[1] // cut), max(16, power_of_two(values)), listed.counts - 1
+    tile = Tile(_HEADS, rules.ATTENTION_BLOCK, size // 2, *_LAUNCH[width > 128])
+    height = max(16, _PARTIAL_VALUES // (heads * pieces * width) // 16 * 16)
+    partial = log_sum.new_empty(min(rows, height), heads, pieces, width + 4)
+    for own in (slice(first, first + height) for first in range(0, rows, height)):
+        _pieces[len(lasts[own]), pieces, -(-heads // _HEADS)](
+            *(queries[own], keys, listed.slots[own], lasts[own], partial, listed.slots.stride(0), listed.scale),
+            *(keys.stride(0), heads, size, tile.columns, cut, tile.rows, width, power_of_two(max(16, size - width))),
+            **tile.options(keys.device),
+        )
+        merge_pieces[len(lasts[own]), heads](
+            *(partial, lasts[own], listed.sinks, out[own], log_sum[own], pieces, heads, values, width, cut),
+            num_warps=1,
+            **CHAINED,
+        )
     return out, log_sum
+
+
+@triton.jit(do_not_specialize=["cells"])
+def _slopes(
+    queries: tl.tensor,
+    grad: tl.tensor,
+    keys: tl.tensor,
+    hidden: tl.tensor,
+    log_sum: tl.tensor,
+    mean: tl.tensor,
+    weights: tl.tensor,
+    slopes: tl.tensor,
+    scale: tl.tensor,
+    cells: tl.tensor,
+    N: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    VALUES: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    m, n = tl.program_id(1).to(tl.int64) * BM + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
+    at, inside = m[:, None] * N + n[None, :], (m[:, None] < cells) & (n[None, :] < N)
+    m, own = tl.minimum(m, cells - 1), keys + tl.minimum(n, N - 1) * SIZE
+    p = accumulate(queries + m * SIZE, own, SIZE, 1, SIZE % BK == 0, BM, BN, BK) * scale - tl.load(log_sum + m)[:, None]
+    p = tl.where(tl.load(hidden + (m // HEADS)[:, None] * N + n[None, :], inside), 0.0, tl.exp2(p))
+    tl.store(weights + at, p.to(tl.bfloat16), inside)
+    along = accumulate(grad + m * VALUES, own, VALUES, 1, VALUES % BK == 0, BM, BN, BK) - tl.load(mean + m)[:, None]
+    tl.store(slopes + at, (along * p * (scale * _LN_2)).to(tl.bfloat16), inside)
+
+
+def listed_slopes(
+    grad: Tensor, queries: Tensor, keys: Tensor, hidden: Tensor, log_sum: Tensor, mean: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    cells, tile = len(queries), _SLOPES_TILE
+    weights, slopes = (queries.new_empty(cells, len(keys)) for _ in range(2))
+    _slopes[-(-len(keys) // tile.columns), -(-cells // tile.rows)](
+        *(queries, grad, keys, hidden, log_sum, mean, weights, slopes, scale, cells, len(keys)),
+        *(cells // len(hidden), keys.shape[1], grad.shape[1], *tile[:3]),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return weights, slopes
 
 
 @triton.jit(do_not_specialize=["count", "context"])

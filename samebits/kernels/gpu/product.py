@@ -141,6 +141,7 @@ def _product(
     scale: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    expert_stride: tl.tensor,
     weight_stride: tl.tensor,
     step: tl.tensor,
     addend_stride: tl.tensor,
@@ -160,7 +161,7 @@ def _product(
     if expert < 0:
         return
     n = (tl.program_id(0 if EXPERTS else 1) * BN + tl.arange(0, BN)).to(tl.int64)
-    right = weight + expert * N * K + (n % N) * weight_stride
+    right = weight + expert * expert_stride + (n % N) * weight_stride
     total = accumulate(x + (m // spread if EXPERTS else m) * K, right, K, step, WHOLE, BM, BN, BK) * scale
     inside = real[:, None] & (n[None, :] < N)
     if addend is not None:
@@ -177,14 +178,14 @@ def triton_product(
     tile: Tile | None = None,
     assignment: Assignment | None = None,
 ) -> Tensor:
-    """Each of the weight's matrices may be transposed."""
+    """The weight may have any strides."""
     rows, (columns, depth) = len(assignment.order) if assignment else len(x), weight.shape[-2:]
     in_place = addend is not None and addend.dim() == 2
     out = addend if addend is not None and in_place else x.new_empty(rows, columns, dtype=dtype)
     tile = tile or (expert_tile(rows, len(weight), columns, depth) if assignment else choose_tile(rows, columns, depth))
     count, plan = row_plan(rows, tile.rows, assignment)
     _product[(count, -(-columns // tile.columns))[:: -1 if assignment else 1]](
-        *(x, weight, addend, out, scale, columns, depth, *weight.stride()[-2:], columns * in_place),
+        *(x, weight, addend, out, scale, columns, depth, *(0, *weight.stride())[-3:], columns * in_place),
         *(rows // max(len(x), 1), *plan, depth % tile.depth == 0, *tile[:3]),
         **tile.options(x.device),
     )

@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels.gpu.product import Tile, own_rows, row_plan
-from samebits.kernels.gpu.scalar import EXACT, HOPPER, follow
+from samebits.kernels.gpu.scalar import EXACT, HOPPER, follow, settled
 from samebits.kernels.interface import Assignment
 from samebits.kernels.quantised import Matrix, Quantised
 
 _WIDEN_TILE = 32, 128
 # By the most rows that a matrix has on average. With fewer than 64 columns, Triton would take k out of order.
-_TILES = {16: Tile(16, 64, 256, 4, 4), 64: Tile(64, 64, 128, 4, 4), math.inf: Tile(128, 128, 128, 8, 3)}
-_BACKWARD_TILE = Tile(128, 128, 64, 8, 3)
+_TILES = {16: Tile(16, 64, 128, 4, 4), 64: Tile(64, 64, 128, 4, 4), math.inf: Tile(128, 128, 128, 8, 3)}
+_BACKWARD_TILE = Tile(128, 128, 64, 4, 3)
 
 
 @triton.jit
@@ -107,7 +107,8 @@ def _product(
     for block in range((K + BK - 1) // BK):
         k = block * BK + tl.arange(0, BK)[:, None]
         left = _values(codes, scales, expert * N + tl.minimum(n, N - 1), block, K, BITS, WIDTH, BK)
-        total = tl.dot(left, tl.load(x + (m // spread)[None, :] * K + k, (k < K) | (K % BK == 0), 0.0), total)
+        right = tl.load(x + (m // spread)[None, :] * K + k, (k < K) | (K % BK == 0), 0.0)
+        total = settled(tl.dot(left, right, total))
     if addend is not None:  # not `+`, which Triton would fold into the accumulator of a loop of one turn
         total = tl.fma(total, 1.0, tl.load(addend + n[:, None], n[:, None] < N, 0.0).to(tl.float32))
     tl.store(out + m[None, :] * N + n[:, None], total.to(out.dtype.element_ty), real[None, :] & (n[:, None] < N))

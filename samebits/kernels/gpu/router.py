@@ -15,7 +15,7 @@ from torch import Tensor
 from samebits.kernels.gpu.product import FEW_ROWS, Tile, accumulate, choose_tile, expert_tile, own_rows, row_plan
 from samebits.kernels.gpu.scalar import follow
 from samebits.kernels.interface import RANK_STEP, Assignment, Factors, Kernels
-from samebits.kernels.quantised import Matrix, Quantised
+from samebits.kernels.quantised import Matrix
 
 _FIELDS = tl.constexpr(4)  # of a table entry: the addresses of a and b, the rank, and the scale's float32 bits
 _STEP = tl.constexpr(RANK_STEP)
@@ -152,7 +152,7 @@ class TableRouter:
         )
         first, second = _tiles(rows, columns, depth)
         # With few rows, a kernel of their own for the a factors would mostly wait, so they join the base product's.
-        joint = (rows <= FEW_ROWS or assignment is not None) and not isinstance(weight, Quantised)
+        joint = (rows <= FEW_ROWS or assignment is not None) and isinstance(weight, Tensor) and weight.is_contiguous()
         products = self._kernels.by_expert(assignment) if assignment else self._kernels
         if assignment:
             first = expert_tile(rows, len(weight), columns, depth)

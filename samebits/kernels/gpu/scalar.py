@@ -36,6 +36,17 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def settled(total: tl.tensor) -> tl.tensor:
+    """Waits for the product. Else Triton 3.6 lets a loop's next turn overwrite an operand that is still in registers.
+
+    See https://github.com/triton-lang/triton/issues/9433.
+    """
+    if HOPPER:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, False, 1)
+    return total
+
+
+@triton.jit
 def _scaled_exp2(f: tl.tensor, rounded: tl.tensor) -> tl.tensor:
     p = tl.fma(tl.fma(tl.fma(tl.fma(tl.fma(f, _E6, _E5), f, _E4), f, _E3), f, _E2), f, _E1)
     return tl.fma(p, f, 1.0) * (rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
