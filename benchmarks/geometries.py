@@ -54,12 +54,11 @@ GEOMETRIES: Mapping[str, Mapping[str, Any]] = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
         "tie_word_embeddings": False,
     },
-    # transformers' defaults are the published widths. Three layers show each kind of attention and MLP.
+    # transformers' defaults are the published widths. These few layers show each kind of attention and MLP.
     "glm-5.2": {
         "model_type": "glm_moe_dsa",
-        "num_hidden_layers": 3,
-        "first_k_dense_replace": 1,
-        "index_topk_pattern": "FFS" * 26,
+        "num_hidden_layers": 4,
+        "index_topk_pattern": "FS" * 39,
         **_CONTEXT,
         **_FP8,
     },

@@ -67,7 +67,7 @@ def _replay(session: TrainingClient, trainer: Server, data: list[Datum]) -> None
     assert session.forward(routed, "cross_entropy").result().metrics["differing_experts:sum"] == 0
     times = [
         steady_seconds(lambda each=each: session.forward_backward(each, "cross_entropy").result())
-        for each in (data, routed) * 3
+        for each in (data, routed) * 5
     ]
     report("A call with routing replay", 1000 * median(times[1::2]), "without", 1000 * median(times[::2]), "ms")
 

@@ -104,7 +104,7 @@ def test_transformers_reads_the_codes_alike(tmp_path, name, stored, scales, ours
 def test_reading_in_pieces_changes_nothing(published, monkeypatch):
     def loaded():
         program = Program(str(published["deepseek"]), select("cpu")).load()
-        return program.fingerprint, program.model.state_dict()
+        return program.fingerprint, {name: x.view(torch.uint8) for name, x in program.model.state_dict().items()}
 
     fingerprint, weights = loaded()
     monkeypatch.setattr("samebits.stored._PIECE_VALUES", 2000)
