@@ -12,7 +12,7 @@ from triton.testing import do_bench_cudagraph
 from samebits.kernels import rules, select
 from samebits.kernels.gpu import attention, product
 from samebits.kernels.gpu.scalar import EXACT, inverse_rms
-from samebits.kernels.interface import Heads, Sequences
+from samebits.kernels.records import Heads, Sequences
 
 ROWS, HIDDEN, RANK = 4096, 4096, 32
 PRODUCTS = [(4096, 6144, 3), (4096, 4096, 1), (4096, 24576, 2), (12288, 4096, 1)]  # inputs, outputs, sites

@@ -9,7 +9,8 @@ from samebits import adapters, head
 from samebits.batch import Batch, Replaced
 from samebits.digests import Digests, row_digests
 from samebits.kernels import select
-from samebits.kernels.interface import Factors, Kernels
+from samebits.kernels.interface import Kernels
+from samebits.kernels.records import Factors
 from samebits.parallel.group import ALONE, Group, sizes
 from samebits.parallel.ranks import Tensors, Worker
 from samebits.parallel.shards import Rows, Shards

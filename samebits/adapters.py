@@ -20,7 +20,7 @@ from samebits.checkpoint import in_threads, json_digest, tensor_digest
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.full_weights import FullWeights
 from samebits.hub import parse_json, read_bytes
-from samebits.kernels.interface import RANK_STEP, Factors
+from samebits.kernels.records import RANK_STEP, Factors
 from samebits.layers import Site
 from samebits.models.base import LanguageModel
 from samebits.parallel.group import cut

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samebits.kernels.interface import Factors, Kernels, Router, Sequences, States, sent
+from samebits.kernels.interface import Kernels, Router
 from samebits.kernels.quantised import Matrix
+from samebits.kernels.records import Factors, Sequences, States, sent
 
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}  # the default size of a micro-batch
 

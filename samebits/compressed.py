@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from samebits import formulas, ops, selection
 from samebits.batch import Batch
 from samebits.kernels import rules
-from samebits.kernels.interface import Listed, Places, score_scale
 from samebits.kernels.quantised import mapped
+from samebits.kernels.records import Listed, Places, score_scale
 from samebits.layers import Branch, Linear, Norm, Share, scaled, unit_norm
 from samebits.parallel.group import cut, span
 from samebits.stored import Table

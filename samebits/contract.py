@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from samebits.kernels.interface import RowSampling
+from samebits.kernels.records import RowSampling
 
 
 @dataclass(frozen=True)

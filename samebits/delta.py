@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from samebits.batch import Batch
-from samebits.kernels.interface import Delta
+from samebits.kernels.records import Delta
 from samebits.layers import Branch, Linear, Share, scaled, share_heads
 from samebits.parallel.group import cut
 from samebits.stored import Table

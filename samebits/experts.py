@@ -13,7 +13,8 @@ from samebits import formulas, ops
 from samebits.batch import Batch
 from samebits.errors import UnsupportedError
 from samebits.kernels import rules
-from samebits.kernels.interface import Assignment, Choice, FunctionName, Kernels
+from samebits.kernels.interface import FunctionName, Kernels
+from samebits.kernels.records import Assignment, Choice
 from samebits.layers import Branch, GatedMlp, Linear, Product, Share, Site, clamped
 from samebits.parallel.group import span
 from samebits.stored import Table

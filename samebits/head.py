@@ -11,7 +11,8 @@ from torch.autograd import Function
 
 from samebits import ops
 from samebits.contract import Contract
-from samebits.kernels.interface import Distribution, Factors, Kernels, RowSampling, sent
+from samebits.kernels.interface import Kernels
+from samebits.kernels.records import Distribution, Factors, RowSampling, sent
 from samebits.parallel.group import ALONE
 from samebits.parallel.shards import Rows, Shards, Softmax, check_geometry
 from samebits.sampling import NO_TOP_K, Sampling

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from samebits import formulas, ops, selection
 from samebits.batch import Batch
-from samebits.kernels.interface import Factors, Listed, score_scale
+from samebits.kernels.records import Factors, Listed, score_scale
 from samebits.layers import Branch, Linear, Norm, Share, scaled
 from samebits.parallel.group import span
 from samebits.stored import Table

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from samebits import ops
 from samebits.batch import Batch
-from samebits.kernels.interface import Factors, Heads, Kernels
+from samebits.kernels.interface import Kernels
+from samebits.kernels.records import Factors, Heads
 from samebits.parallel.group import span
 from samebits.stored import Stored, Table
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.autograd import Function
 
 from samebits.batch import Batch, Lora, Replaced, Routing
-from samebits.kernels.interface import Assignment, Factors, Heads, Kernels, Products, Sequences
+from samebits.kernels.interface import Kernels, Products
 from samebits.kernels.quantised import Matrix
+from samebits.kernels.records import Assignment, Factors, Heads, Sequences
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from torch.autograd import Function
 from torch.nn import functional
 
 from samebits.batch import Batch
-from samebits.kernels.interface import Kernels, Listed, Places
+from samebits.kernels.interface import Kernels
+from samebits.kernels.records import Listed, Places
 
 _CHUNK_SCORES = {"cpu": 1 << 22, "cuda": 1 << 27}
 _CHUNK_SLOPES = {"cpu": 1 << 22, "cuda": 1 << 28}

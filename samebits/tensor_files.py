@@ -37,7 +37,7 @@ class TensorFiles:
         self.kinds: dict[str, str] = {}  # safetensors' names of their types
         self.encodings: dict[str, Encoding] = {}
         self._places: dict[str, tuple[Path, str]] = {}
-        self._scales: dict[str, tuple[str, int]] = {}  # their tensor, and the rows that it covers
+        self._scales: dict[str, tuple[str, list[int]]] = {}  # their tensor, and the experts and rows it covers
         self._stacks: dict[str, list[list[str]]] = {}
         for path in paths:
             try:
@@ -68,7 +68,7 @@ class TensorFiles:
         if found != (expected := [*lead, -(-rows // height), -(-columns // width)]):
             raise InvalidInputError(f"{scales} has shape {found}, but blocks of {height} x {width} imply {expected}")
         self.encodings[name] = Encoding(bits, height, width, torch.float32 if kind in FLOATS else torch.bfloat16)
-        self.shapes[name], self._scales[name] = [*lead, rows, columns], (scales, rows)
+        self.shapes[name], self._scales[name] = [*lead, rows, columns], (scales, [*lead, rows])
 
     def _stack(self, name: str, experts: str, count: int, kinds: tuple[str, ...]) -> None:
         first = f"{experts}.0.{kinds[0]}_proj.weight"
@@ -99,10 +99,10 @@ class TensorFiles:
             return mapped(lambda *x: torch.stack(x), *experts)
         if not (encoding := self.encodings.get(name)):
             return self._raw(name, part)
-        scales = self._raw(self._scales[name][0], ())
+        stored, (*lead, count) = self._scales[name]
+        scales = self._raw(stored, part[: len(lead)])
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
-        scales = scales.float().to(encoding.scales).repeat_interleave(encoding.height, -2)
-        return Quantised(
-            self._raw(name, part).view(torch.uint8), scales[..., : self._scales[name][1], :][part], encoding
-        )
+        blocks = torch.arange(count)[part[len(lead) :]] // encoding.height
+        scales = scales.float().to(encoding.scales).index_select(-2, blocks)
+        return Quantised(self._raw(name, part).view(torch.uint8), scales, encoding)

@@ -49,8 +49,8 @@ def operands(cubin):
 
 def launch_all():
     from samebits.kernels.gpu import GpuKernels
-    from samebits.kernels.interface import Assignment, Listed, Sequences
     from samebits.kernels.quantised import Encoding, Quantised
+    from samebits.kernels.records import Assignment, Listed, Sequences
 
     kernels = GpuKernels(torch.device("cpu"), "hopper")
     zeros = lambda *shape, dtype=torch.bfloat16: torch.zeros(shape, dtype=dtype)

@@ -17,7 +17,7 @@ from samebits import adapters, head, selection
 from samebits.batch import Batch, Cache, Routing
 from samebits.errors import InvalidInputError
 from samebits.kernels import select
-from samebits.kernels.interface import Sequences
+from samebits.kernels.records import Sequences
 from samebits.models import FAMILIES
 from samebits.program import Program
 from samebits.sampling import Sampling

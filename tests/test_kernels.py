@@ -19,7 +19,7 @@ from samebits import ops, rope
 from samebits.batch import Routing
 from samebits.head import repeated
 from samebits.kernels import select
-from samebits.kernels.interface import Factors, Heads, Sequences
+from samebits.kernels.records import Factors, Heads, Sequences
 from samebits.sampling import NO_TOP_K, Sampling
 
 SEEDS = st.integers(0, 2**32)

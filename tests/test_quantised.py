@@ -16,8 +16,8 @@ from samebits import ops
 from samebits.batch import Routing
 from samebits.errors import InvalidInputError
 from samebits.kernels import select
-from samebits.kernels.interface import Factors
 from samebits.kernels.quantised import Encoding, Quantised, to_fp8, widened
+from samebits.kernels.records import Factors
 from samebits.program import Program
 from samebits.synthetic import write_adapter
 

@@ -10,7 +10,7 @@ from test_backward import check
 from samebits import formulas, rope, selection
 from samebits.batch import Batch
 from samebits.compressed import _Compressor
-from samebits.kernels.interface import Listed, Places, score_scale
+from samebits.kernels.records import Listed, Places, score_scale
 from samebits.streams import Connection, StreamShape, _Balance
 
 GPU = torch.cuda.is_available()

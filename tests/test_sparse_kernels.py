@@ -11,7 +11,7 @@ from torch.nn import functional
 from samebits import formulas, ops
 from samebits.batch import Batch, Routing
 from samebits.experts import _Choose
-from samebits.kernels.interface import Choice, Delta, Factors, Sequences, States
+from samebits.kernels.records import Choice, Delta, Factors, Sequences, States
 
 
 @pytest.mark.parametrize("choice", [Choice(7, 3, False), Choice(256, 8, True), Choice(2, 1, True)], ids=str)

@@ -11,7 +11,7 @@ from torch import Tensor
 from samebits import components
 from samebits.adapters import KINDS
 from samebits.errors import PreconditionError
-from samebits.kernels.interface import Factors
+from samebits.kernels.records import Factors
 from samebits.layers import Site
 from samebits.parallel.group import cut
 from samebits.program import Program

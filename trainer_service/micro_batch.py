@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samebits import head
 from samebits.batch import Batch
-from samebits.kernels.interface import Factors, sent
+from samebits.kernels.records import Factors, sent
 from samebits.parallel.group import ALONE, Group, cut
 from samebits.parallel.ranks import Tensors
 from samebits.parallel.shards import Rows, Shards
@@ -48,9 +48,8 @@ class MicroBatch:
         self._outputs: Tensors = {}
         self._found: Tensors = {}
         self._arrival: torch.cuda.Event | None = None
-        host = {
-            name: x.numpy() for name, x in data.items() if x.dtype != torch.bfloat16
-        }  # torch would wake its threads
+        # In numpy, since torch would wake its threads.
+        host = {name: x.numpy() for name, x in data.items() if x.dtype != torch.bfloat16}
 
         def moved(x: np.ndarray) -> Tensor:
             return sent(torch.from_numpy(x), device)

@@ -13,7 +13,7 @@ from samebits.delta import GatedDeltaNet
 from samebits.errors import UnsupportedError
 from samebits.experts import Mixture
 from samebits.head import Head
-from samebits.kernels.interface import Factors
+from samebits.kernels.records import Factors
 from samebits.layers import AddNorm, Branch, Linear, Product, Site
 from samebits.routes import RouteShape
 from samebits.stored import Table

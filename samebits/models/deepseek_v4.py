@@ -14,7 +14,7 @@ from samebits.compressed import CompressedAttention, CompressedShape
 from samebits.contract import Contract
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.experts import Affinity, Mixture
-from samebits.kernels.interface import Choice
+from samebits.kernels.records import Choice
 from samebits.models.base import Boundary, LanguageModel, State, require
 from samebits.streams import Connection, Reader, StreamShape
 

@@ -14,7 +14,7 @@ from samebits.batch import Batch
 from samebits.contract import Contract
 from samebits.errors import UnsupportedError
 from samebits.experts import Affinity, Mixture
-from samebits.kernels.interface import Choice
+from samebits.kernels.records import Choice
 from samebits.latent import LatentAttention, LatentShape
 from samebits.layers import GatedMlp
 from samebits.models.base import Boundary, LanguageModel, State, require

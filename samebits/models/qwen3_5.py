@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from samebits.delta import DeltaShape, GatedDeltaNet
 from samebits.errors import UnsupportedError
 from samebits.experts import Mixture
-from samebits.kernels.interface import Choice
+from samebits.kernels.records import Choice
 from samebits.layers import AttentionShape
 from samebits.models.dense import MAX_HEAD_SIZE, Dense
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from samebits.experts import Mixture
-from samebits.kernels.interface import Choice
+from samebits.kernels.records import Choice
 from samebits.models.dense import Dense
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from samebits.errors import InvalidInputError
-from samebits.kernels.interface import NO_CUT, Distribution, Kernels, RowSampling
+from samebits.kernels.interface import Kernels
+from samebits.kernels.records import NO_CUT, Distribution, RowSampling
 from samebits.parallel.group import Group, cut, sizes
 
 

@@ -13,7 +13,7 @@ from samebits import adapters
 from samebits.adapters import Adapter
 from samebits.batch import Lora, Routing
 from samebits.errors import InvalidInputError, SamebitsError, UnsupportedError
-from samebits.kernels.interface import Factors
+from samebits.kernels.records import Factors
 from samebits.serving.adapter_store import DIGEST
 from samebits.sglang_plugin.versions import Versions
 

@@ -16,7 +16,7 @@ from samebits.batch import Batch, Lora, Routing
 from samebits.digests import Digests, row_digests
 from samebits.errors import UnsupportedError
 from samebits.kernels import select
-from samebits.kernels.interface import Sequences
+from samebits.kernels.records import Sequences
 from samebits.parallel import tensor
 from samebits.parallel.group import Group, sizes
 from samebits.program import Program

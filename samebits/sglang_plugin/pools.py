@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits.batch import Cache
 from samebits.errors import UnsupportedError
-from samebits.kernels.interface import States
+from samebits.kernels.records import States
 
 
 class Pools(AttentionBackend):

@@ -12,7 +12,7 @@ from torch import Tensor
 from samebits import head
 from samebits.checkpoint import read_config
 from samebits.kernels import select
-from samebits.kernels.interface import RowSampling
+from samebits.kernels.records import RowSampling
 from samebits.models import FAMILIES
 from samebits.serving.sampler_protocol import KEPT_SETS, MAX_KEPT_SET
 from samebits.sglang_plugin import notes

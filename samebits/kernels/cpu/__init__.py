@@ -14,24 +14,22 @@ from samebits.errors import UnsupportedError
 from samebits.kernels.cpu import attention, delta, elementwise, experts, head, product, rowwise
 from samebits.kernels.cpu.backward import TorchBackward
 from samebits.kernels.cpu.jit import Array
-from samebits.kernels.interface import (
+from samebits.kernels.interface import Kernels, Products, Router
+from samebits.kernels.quantised import CODE_VALUES, Matrix, Quantised
+from samebits.kernels.records import (
     NO_CUT,
     Assignment,
     Delta,
     Distribution,
     Factors,
     Heads,
-    Kernels,
     Listed,
     Places,
-    Products,
-    Router,
     RowSampling,
     Sequences,
     States,
     score_scale,
 )
-from samebits.kernels.quantised import CODE_VALUES, Matrix, Quantised
 
 ACCUMULATORS = ("fma", "hopper")
 _INDEX_ROWS = 64  # at a time

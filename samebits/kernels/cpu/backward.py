@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.kernels.interface import Distribution, Heads, Kernels, Sequences
+from samebits.kernels.interface import Kernels
 from samebits.kernels.quantised import Matrix
+from samebits.kernels.records import Distribution, Heads, Sequences
 
 _NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()  # without it, torch's bf16 products are slower than its float32
 

@@ -13,7 +13,7 @@ from samebits.kernels import rules
 from samebits.kernels.cpu.elementwise import exp, pairwise, rounded, sigmoid, silu, softplus, wide
 from samebits.kernels.cpu.jit import Array, helper, kernel
 from samebits.kernels.cpu.scalar import F, fma
-from samebits.kernels.interface import Delta, Sequences, States
+from samebits.kernels.records import Delta, Sequences, States
 from samebits.kernels.rules import DELTA_LANES as LANES
 
 _CHUNK = 64

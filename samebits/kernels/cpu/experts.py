@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.elementwise import F, exp, pairwise, rounded, sigmoid, wide
-from samebits.kernels.interface import Assignment, Choice, Products
+from samebits.kernels.interface import Products
 from samebits.kernels.quantised import Matrix, mapped
+from samebits.kernels.records import Assignment, Choice
 
 
 def choose(scores: Tensor, choice: Choice, recorded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ from numba import prange
 from samebits.kernels import rules
 from samebits.kernels.cpu.jit import Array, helper, inline, kernel
 from samebits.kernels.cpu.scalar import F, bits_of, exp, log
-from samebits.kernels.interface import NO_CUT
+from samebits.kernels.records import NO_CUT
 
 _UNIT = F(2.0**rules.MASS_BITS)
 _DIGIT = 11  # bits of the order that one pass of the threshold search settles

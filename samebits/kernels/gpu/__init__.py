@@ -15,7 +15,9 @@ from samebits.kernels.gpu import (
     experts,
     gated,
     head,
+    indexer,
     listed,
+    listed_backward,
     output_gate,
     quantised,
     rowwise,
@@ -23,8 +25,9 @@ from samebits.kernels.gpu import (
 )
 from samebits.kernels.gpu.product import FEW_ROWS, Dispatch, matmul
 from samebits.kernels.gpu.router import TableRouter
-from samebits.kernels.interface import Assignment, Kernels, Products, Router
+from samebits.kernels.interface import Kernels, Products, Router
 from samebits.kernels.quantised import Matrix, Quantised
+from samebits.kernels.records import Assignment
 
 
 class GpuKernels(Kernels):
@@ -79,7 +82,7 @@ class GpuKernels(Kernels):
     gate = staticmethod(output_gate.gate)
     attend = staticmethod(attention.attend)
     attend_listed = staticmethod(listed.attend_listed)
-    index = staticmethod(listed.index)
+    index = staticmethod(indexer.index)
     function = staticmethod(elementwise.function)
     turn = staticmethod(elementwise.turn)
     balance = staticmethod(sinkhorn.balance)
@@ -95,7 +98,7 @@ class GpuKernels(Kernels):
     swiglu_backward = staticmethod(rowwise.swiglu_backward)
     rotate_backward = staticmethod(rowwise.rotate_backward)
     attend_backward = staticmethod(attention_backward.attend_backward)
-    listed_slopes = staticmethod(listed.listed_slopes)
+    listed_slopes = staticmethod(listed_backward.listed_slopes)
     delta_backward = staticmethod(delta_backward.delta_backward)
     fold_backward = staticmethod(experts.fold_backward)
     balance_backward = staticmethod(sinkhorn.balance_backward)

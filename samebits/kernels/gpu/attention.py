@@ -8,7 +8,7 @@ from torch import Tensor
 from samebits.kernels import rules
 from samebits.kernels.gpu.rowwise import power_of_two
 from samebits.kernels.gpu.scalar import CHAINED, EXACT, exp2, follow, reciprocal
-from samebits.kernels.interface import Sequences, score_scale
+from samebits.kernels.records import Sequences, score_scale
 
 _NO_SCORE = tl.constexpr(rules.NO_SCORE)
 _DECODE_PROGRAMS = 1024  # decode spreads pieces over about this many programs

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels.gpu.rowwise import power_of_two
-from samebits.kernels.interface import Sequences, score_scale
+from samebits.kernels.records import Sequences, score_scale
 
 _LN_2 = tl.constexpr(math.log(2))
 _BAND = 2048  # keys whose scores' gradients are stored at a time, so that memory grows only as the rows do

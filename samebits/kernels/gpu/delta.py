@@ -11,7 +11,7 @@ from torch import Tensor
 from samebits.kernels import rules
 from samebits.kernels.gpu.rowwise import power_of_two
 from samebits.kernels.gpu.scalar import CHAINED, exp, follow, pairwise, prefetch, reciprocal, sigmoid, softplus
-from samebits.kernels.interface import Delta, Sequences, States
+from samebits.kernels.records import Delta, Sequences, States
 
 EPS, _LANES = tl.constexpr(rules.DELTA_EPS), tl.constexpr(rules.DELTA_LANES)
 GATES = tl.constexpr(4)  # for each row and head: beta, the decay, its logarithm, and a spare

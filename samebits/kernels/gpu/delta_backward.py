@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samebits.kernels.gpu.delta import EPS, GATES, ROWS, channels, convolved, extent, geometry
 from samebits.kernels.gpu.rowwise import power_of_two
-from samebits.kernels.interface import Delta, Sequences
+from samebits.kernels.records import Delta, Sequences
 
 _CHUNK = tl.constexpr(64)
 _SCAN = (32, 4, 2)  # value columns, warps and stages of a program

@@ -9,8 +9,9 @@ from samebits.kernels.gpu import quantised
 from samebits.kernels.gpu.product import triton_product
 from samebits.kernels.gpu.rowwise import power_of_two
 from samebits.kernels.gpu.scalar import CHAINED, exp, follow, pairwise, sigmoid
-from samebits.kernels.interface import Assignment, Choice, Products
+from samebits.kernels.interface import Products
 from samebits.kernels.quantised import Matrix, Quantised
+from samebits.kernels.records import Assignment, Choice
 
 _LOWEST = tl.constexpr(-(2**63))
 _FOLD_BLOCK = 1024

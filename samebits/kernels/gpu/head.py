@@ -10,7 +10,7 @@ from torch import Tensor
 from samebits.kernels import rules
 from samebits.kernels.gpu.rowwise import power_of_two
 from samebits.kernels.gpu.scalar import EXACT, exp, log
-from samebits.kernels.interface import NO_CUT, Distribution, RowSampling
+from samebits.kernels.records import NO_CUT, Distribution, RowSampling
 
 _PIECE = tl.constexpr(2048)  # tokens to a program
 _DIGIT = tl.constexpr(11)  # bits of the order that one pass of the threshold search settles

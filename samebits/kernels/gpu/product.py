@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samebits.kernels import rules
 from samebits.kernels.gpu.scalar import CHAINED, follow
-from samebits.kernels.interface import Assignment
+from samebits.kernels.records import Assignment
 
 _log = logging.getLogger(__name__)
 FEW_ROWS = 256  # for more, cuBLAS is faster

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from samebits.kernels.gpu.product import Tile, own_rows, row_plan
 from samebits.kernels.gpu.scalar import EXACT, HOPPER, follow, settled
-from samebits.kernels.interface import Assignment
 from samebits.kernels.quantised import Matrix, Quantised
+from samebits.kernels.records import Assignment
 
 _WIDEN_TILE = 32, 128
 # By the most rows that a matrix has on average. With fewer than 64 columns, Triton would take k out of order.

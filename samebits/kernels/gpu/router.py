@@ -14,8 +14,9 @@ from torch import Tensor
 
 from samebits.kernels.gpu.product import FEW_ROWS, Tile, accumulate, choose_tile, expert_tile, own_rows, row_plan
 from samebits.kernels.gpu.scalar import follow
-from samebits.kernels.interface import RANK_STEP, Assignment, Factors, Kernels
+from samebits.kernels.interface import Kernels
 from samebits.kernels.quantised import Matrix
+from samebits.kernels.records import RANK_STEP, Assignment, Factors
 
 _FIELDS = tl.constexpr(4)  # of a table entry: the addresses of a and b, the rank, and the scale's float32 bits
 _STEP = tl.constexpr(RANK_STEP)

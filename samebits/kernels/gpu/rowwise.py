@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels.gpu.scalar import CHAINED, exp, follow, inverse_rms
-from samebits.kernels.interface import Heads
+from samebits.kernels.records import Heads
 
 _SWIGLU_BLOCK = 1024
 
