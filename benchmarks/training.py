@@ -102,7 +102,7 @@ def growth(trainer: Server) -> None:
     report("Its peak memory", peak_gib(pid), "before", memory, "GiB")
 
     _seconds([session], _ragged(2 * TOKENS) + _ragged(TOKENS, TOKENS), "importance_sampling", 1, 0)  # compiles kernels
-    ragged = _seconds([session], _ragged(10 * TOKENS), "importance_sampling", 1, 0)
+    ragged = median(_seconds([session], _ragged(10 * TOKENS), "importance_sampling", 1, 0) for _ in range(3))
     report("A ragged RL batch, of lengths not seen before", 10 * TOKENS / ragged, "uniform", 10 * TOKENS / tenfold)
 
     long = _supervised(1, LONG)
