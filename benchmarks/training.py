@@ -26,13 +26,19 @@ def _supervised(count: int, length: int = LENGTH) -> list[Datum]:
     return [Datum(ModelInput.from_ints(tokens[:-1]), {"target_tokens": tokens[1:]}) for tokens in sequences]
 
 
-def _ragged(tokens: int, shortest: int = 8) -> list[Datum]:
-    """RL datums of log-normal lengths, three quarters of each under top-p. Tokens and logprobs are made up."""
-    data, params = [], SamplingParams(temperature=0.8, top_p=0.95)
+def _sampled(length: int) -> Datum:
+    """An RL datum, three quarters of it under top-p. Tokens and logprobs are made up."""
+    prompt, output = random_tokens(length // 4 + 1), random_tokens(length - length // 4)
+    params = SamplingParams(temperature=0.8, top_p=0.95)
+    return Rollout(prompt, output, [-9.0] * len(output), params).to_datum(NOISE.gauss(0, 1))
+
+
+def _ragged(tokens: int) -> list[Datum]:
+    """Of log-normal lengths."""
+    data = []
     while tokens:
-        length = min(int(NOISE.lognormvariate(-1, 0.8) * LENGTH) + shortest, TOKENS, tokens)
-        prompt, output = random_tokens(length // 4 + 1), random_tokens(length - length // 4)
-        data.append(Rollout(prompt, output, [-9.0] * len(output), params).to_datum(NOISE.gauss(0, 1)))
+        length = min(int(NOISE.lognormvariate(-1, 0.8) * LENGTH) + 8, TOKENS, tokens)
+        data.append(_sampled(length))
         tokens -= length
     return data
 
@@ -101,9 +107,11 @@ def growth(trainer: Server) -> None:
     report("Ten times the datums", 1000 * tenfold, "one call", 1000 * once, "ms")
     report("Its peak memory", peak_gib(pid), "before", memory, "GiB")
 
-    _seconds([session], _ragged(2 * TOKENS) + _ragged(TOKENS, TOKENS), "importance_sampling", 1, 0)  # compiles kernels
+    _seconds([session], [*_ragged(2 * TOKENS), _sampled(TOKENS)], "importance_sampling", 1, 0)  # compiles kernels
     ragged = median(_seconds([session], _ragged(10 * TOKENS), "importance_sampling", 1, 0) for _ in range(3))
-    report("A ragged RL batch, of lengths not seen before", 10 * TOKENS / ragged, "uniform", 10 * TOKENS / tenfold)
+    uniform = _seconds([session], [_sampled(LENGTH) for _ in range(10 * SEQUENCES)], "importance_sampling", 1, 0)
+    for peer, seconds in (("a uniform RL batch", uniform), ("a uniform supervised one", tenfold)):
+        report("A ragged RL batch, of lengths not seen before", 10 * TOKENS / ragged, peer, 10 * TOKENS / seconds)
 
     long = _supervised(1, LONG)
     seconds = _seconds([session], long, "cross_entropy", 1, 0)
