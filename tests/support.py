@@ -7,6 +7,7 @@ import time
 import uuid
 
 import grpc
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -72,6 +73,11 @@ def until(condition, seconds=90, pause=0.02):
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(pause)
+
+
+def requests_in(sampler, state):
+    """How many are "running" or "waiting"."""
+    return sum(load[f"num_{state}_reqs"] for load in httpx.get(f"{sampler.url}/v1/loads").json()["loads"])
 
 
 def tokens(seed, count, vocabulary=250):

@@ -10,7 +10,17 @@ import time
 import httpx
 import psutil
 import pytest
-from support import assert_same_tensors, checkpoint_folder, full, gradients, refused, saved_tensors, supervised, until
+from support import (
+    assert_same_tensors,
+    checkpoint_folder,
+    full,
+    gradients,
+    refused,
+    requests_in,
+    saved_tensors,
+    supervised,
+    until,
+)
 
 from samebits.processes import free_port
 from samebits.stack import Stack, wait_for
@@ -190,10 +200,6 @@ def rl_step(session, step, meanwhile=lambda: None):
     return sampler
 
 
-def running(sampler):
-    return sum(load["num_running_reqs"] for load in httpx.get(f"{sampler.url}/v1/loads").json()["loads"])
-
-
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.full
 def test_samplers_join_hang_and_die_without_moving_a_bit(servers, model, restart):
@@ -215,7 +221,7 @@ def test_samplers_join_hang_and_die_without_moving_a_bit(servers, model, restart
             return sampler, psutil.Process(sampler.child.process.pid).children(recursive=True)
 
         def strike(method):
-            until(lambda: running(victim))
+            until(lambda: requests_in(victim, "running"))
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     getattr(process, method)()
@@ -225,7 +231,7 @@ def test_samplers_join_hang_and_die_without_moving_a_bit(servers, model, restart
         assert changes("down") == 2
         for process in family:
             process.resume()
-        until(lambda: changes("up") == 2 and not running(victim))
+        until(lambda: changes("up") == 2 and not requests_in(victim, "running"))
         rl_step(session, next(steps), lambda: strike("kill"))
         assert changes("down") == 3
         if restart:
@@ -249,7 +255,7 @@ def test_a_deadline_frees_its_work(servers):
     for future in futures:
         with pytest.raises(ServiceError, match="DEADLINE_EXCEEDED"):
             future.result()
-    until(lambda: not running(servers.sampler), seconds=20)
+    until(lambda: not requests_in(servers.sampler, "running"), seconds=20)
     for process in (servers.one.workers[0], psutil.Process(servers.parity.child.process.pid)):
         until(lambda process=process: process.cpu_percent(0.3) < 10, seconds=20)
     assert session.optim_step().result().metrics["tokens"] == 0

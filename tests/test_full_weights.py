@@ -20,10 +20,12 @@ from support import (
     gradients,
     logprobs_of,
     refused,
+    requests_in,
     samebits,
     saved_tensors,
     supervised,
     tokens,
+    until,
 )
 from test_families import SAMPLER_FLAGS, SEQUENCE, checkpoint, peer_with_routes
 from test_layouts import CPU, copied
@@ -241,6 +243,22 @@ def test_no_rollout_mixes_versions_while_they_take_turns_in_the_sampler(own, tmp
     for content, words in ((damaged, "fail their checksum"), (file.read_bytes(), f"named {digest} has the digest")):
         answer = httpx.put(f"{own.sampler.url}/samebits/adapters/{digest}", content=bytes(content), timeout=60)
         assert answer.status_code == 400 and words in answer.text
+
+
+def test_a_busy_version_does_not_starve_the_base_model(own):
+    session = own.service.create_full_training_client(components=own.components)
+    version, base = session.save_weights_and_get_sampling_client(), own.service.create_sampling_client()
+    session.close()
+    body = {"input_ids": [5], "lora_path": version.adapter_digest, "stream": True}
+    body["sampling_params"] = {"max_new_tokens": 2300, "ignore_eos": True}
+    with httpx.stream("POST", f"{own.sampler.url}/generate", json=body, timeout=60) as busy:
+        next(lines := busy.iter_lines())
+        futures = []
+        for each in (base, version):  # the second could join the running batch, but waits behind the first
+            futures.append(each.sample(ModelInput.from_ints([5]), 1, SamplingParams(max_tokens=1)))
+            until(lambda: requests_in(own.sampler, "waiting") == len(futures))
+        lines.close()
+    assert [len(future.result().sequences[0].tokens) for future in futures] == [1, 1]
 
 
 @pytest.mark.full

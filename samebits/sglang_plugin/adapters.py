@@ -92,10 +92,13 @@ class AdapterSlots:
             table.pop(ref.lora_id, None)
         return self._outcome()
 
+    def version(self, key: str | None) -> str | None:
+        """The full weights that a request runs on, or None for the base model's."""
+        return key if key in self._versions.loaded else None
+
     def validate_lora_batch(self, ids: Collection[str | None]) -> bool:
         """Full weights have a batch to themselves, so others wait until their requests have ended."""
-        mixed = len(set(ids)) > 1 and any(i in self._versions.loaded for i in ids)
-        return not mixed and sum(1 for i in ids if i) <= self._capacity
+        return len(set(map(self.version, ids))) <= 1 and sum(1 for i in ids if i) <= self._capacity
 
     def prepare_lora_batch(self, forward_batch: Any) -> None:
         ids = list(forward_batch.lora_ids)
@@ -103,7 +106,7 @@ class AdapterSlots:
             return
         if not self.validate_lora_batch(set(ids)):
             raise RuntimeError("samebits: SGLang made a batch of adapters that cannot run together")
-        if ids and (version := ids[0] if ids[0] in self._versions.loaded else None) != self._versions.serving:
+        if ids and (version := self.version(ids[0])) != self._versions.serving:
             self._wait_for_device()
             self._versions.serve(version)
             self._wait_for_device()

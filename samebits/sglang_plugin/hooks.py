@@ -47,6 +47,12 @@ def _pass_notes(_: None, info: Any, reqs: list[Any], *args: Any, **kwargs: Any) 
     info.custom_params = notes.begin_pass(reqs)
 
 
+def _in_turn(original: Callable[..., bool], scheduler: Any, req: Any, running: set[str | None]) -> bool:
+    """The first request in the queue says which weights are next, so that a busy version cannot starve the others."""
+    version, first = scheduler.tp_worker.model_runner.lora_manager.version, next(iter(scheduler.waiting_queue), req)
+    return version(req.lora_id) == version(first.lora_id) and original(scheduler, req, running)
+
+
 def _run_eagerly(original: Callable[..., bool], runner: Any, forward_batch: Any) -> bool:
     """A CUDA graph cannot show its operations' outputs."""
     return not notes.asking(forward_batch.sampling_info, DIGESTS) and original(runner, forward_batch)
@@ -110,11 +116,9 @@ HOOKS: dict[str, tuple[Any, Any]] = {
     "model_loader.utils.get_model_architecture": (HookType.AFTER, _check_class),
     "lora.lora_manager.LoRAManager": (HookType.REPLACE, AdapterSlots),
     "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": (HookType.AROUND, _admit),
+    "managers.scheduler.Scheduler.can_schedule_lora_req": (HookType.AROUND, _in_turn),
     "managers.scheduler.Scheduler.get_internal_state": (HookType.AFTER, _describe),
-    f"{_RESULTS}._maybe_collect_customized_info": (
-        HookType.AFTER,
-        _stamp,
-    ),
+    f"{_RESULTS}._maybe_collect_customized_info": (HookType.AFTER, _stamp),
     "sampling.sampling_batch_info.SamplingBatchInfo.set_launch_state": (HookType.AFTER, _pass_notes),
 }
 
