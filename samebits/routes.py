@@ -27,6 +27,13 @@ class RouteShape:
         )
 
 
+def _not_rising(ids: NDArray[Any]) -> NDArray[np.bool_]:
+    """Where an id is no greater than the one before it. numpy compares one long row far faster than many short ones."""
+    found = ids <= np.roll(ids, 1)
+    found[..., 0] = False
+    return found
+
+
 def checked(ids: NDArray[Any], rows: int, shape: RouteShape | None) -> NDArray[np.int16]:
     """With each row's ids in rising order."""
     if shape is None:
@@ -35,8 +42,9 @@ def checked(ids: NDArray[Any], rows: int, shape: RouteShape | None) -> NDArray[n
         raise InvalidInputError(
             f"routed_experts has the shape {list(ids.shape)}, but {rows} input tokens need {list(expected)}"
         )
-    if len(shape.routed) < shape.layers:
-        ids = np.where(np.isin(range(shape.layers), shape.routed)[:, None], ids, np.arange(shape.count))
+    if dense := sorted(set(range(shape.layers)) - set(shape.routed)):
+        ids = ids.copy()
+        ids[:, dense] = np.arange(shape.count)
     if ids.size and not 0 <= ids.min() <= ids.max() < shape.experts:
         row, layer, place = np.argwhere((ids < 0) | (ids >= shape.experts))[0]
         raise InvalidInputError(
@@ -44,9 +52,10 @@ def checked(ids: NDArray[Any], rows: int, shape: RouteShape | None) -> NDArray[n
             f" the model has {shape.experts} experts"
         )
     ids = ids.astype(np.int16)
-    if not (ids[..., 1:] > ids[..., :-1]).all():  # our own sampler's already rise
+    if _not_rising(ids).any():  # our own sampler's already rise
         ids.sort(-1)
-        for row, layer, place in np.argwhere(ids[..., 1:] == ids[..., :-1])[:1]:
+        if (repeated := _not_rising(ids)).any():
+            row, layer, place = np.argwhere(repeated)[0]
             raise InvalidInputError(
                 f"routed_experts has the id {ids[row, layer, place]} twice at position {row}, layer {layer}"
             )

@@ -116,10 +116,16 @@ def stale_tokens(message: pb.Datum, current: Collection[str]) -> int:
     return sum(span.end - span.start for span in known if span.adapter_digest not in current)
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    """In numpy where it has the type, since waking torch's threads takes longer than the copy."""
+    if parts[0].dtype == torch.bfloat16:
+        return torch.cat(parts)
+    return torch.from_numpy(np.concatenate([part.numpy() for part in parts]))
+
+
 def join(datums: Sequence[Tensors]) -> Tensors:
     return {
-        name: torch.cat([datum[name] for datum in datums if len(datum[name])] or [datums[0][name]])
-        for name in datums[0]
+        name: _joined([datum[name] for datum in datums if len(datum[name])] or [datums[0][name]]) for name in datums[0]
     }
 
 
