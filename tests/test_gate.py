@@ -152,7 +152,7 @@ def test_a_read_only_run_probes_the_loaded_adapters_and_changes_nothing(sampler,
         ),
         ("SwiGLU rounded twice", "arithmetic", "alone", [], "model.layers.0.mlp.swiglu", "at position 0"),
         full("bf16 head", "arithmetic", "alone", [], "lm_head", "at position 11"),
-        (
+        full(
             "temperature applied twice",
             "wrong_sampling_metadata",
             "temperature",
@@ -163,7 +163,7 @@ def test_a_read_only_run_probes_the_loaded_adapters_and_changes_nothing(sampler,
         full(
             "top-p off by one token", "head", "top-p", ["top_p 0.8"], "", "the logits are equal, but the sampler keeps"
         ),
-        ("stale adapter", "wrong_adapter", "adapter", ["an adapter"], "", "those of another adapter"),
+        full("stale adapter", "wrong_adapter", "adapter", ["an adapter"], "", "those of another adapter"),
         (
             "stale cache",
             "stale_cache",
@@ -173,9 +173,9 @@ def test_a_read_only_run_probes_the_loaded_adapters_and_changes_nothing(sampler,
             "",
         ),
         full("dropped head adapter", "wrong_adapter", "adapter", ["an adapter"], "", "without its lm_head factors"),
-        ("biased draw", "biased_draw", "alone", [], "", "the logprobs are equal"),
+        full("biased draw", "biased_draw", "alone", [], "", "the logprobs are equal"),
         full("one ulp at a late position", "head", "long-output", [], "", "every operation is equal"),
-        (
+        full(
             "decode leaves prefill",
             "arithmetic",
             "long-output",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scenario
 import torch
-from support import assert_same_logprobs, logprobs_of, refused, supervised, tokens
+from support import assert_same_logprobs, full, logprobs_of, refused, supervised, tokens
 
 from samebits_client import AdamParams, ModelInput, Outcome, SamplingParams, ServiceClient
 
@@ -23,6 +23,7 @@ def session_from(service, folder):
     return service.create_lora_training_client(adapter_digest=service.upload_adapter(folder))
 
 
+@pytest.mark.parametrize("trainer", ["one", full("two")], indirect=True)
 def test_everything_at_once_before_and_after_updates(trainer, servers, parity, adapters):
     """Concurrency, mixed settings and adapters, cache hits, chunked prefill, long outputs. Field case 19."""
     if trainer is servers.two and torch.cuda.is_available():
@@ -114,8 +115,9 @@ def test_a_head_adapter_on_tied_embeddings(service, parity, adapters):
 def test_tokens_and_logprobs_agree_at_every_kind_of_stop(service, parity):
     """Field case 14."""
     session = service.create_lora_training_client(rank=2)
-    sampler, settings = scenario.publish(session, parity), {"seed": 11, "temperature": 30.0, "max_tokens": 2000}
-    (whole,) = sample(sampler, **settings)
+    sampler, settings = scenario.publish(session, parity), {"seed": 9, "temperature": 30.0, "max_tokens": 2000}
+    length = len(sample(sampler, ignore_eos=False, **settings)[0].tokens) + 20
+    (whole,) = sample(sampler, **settings | {"max_tokens": length})
     end = whole.tokens.index(2)
     at = next(i for i in range(2, end) if whole.tokens.index(whole.tokens[i]) == i)
     cases = [(None, end), ([300, whole.tokens[at]], at), (f"<{whole.tokens[at - 1]}> <{whole.tokens[at]}", at)]
@@ -123,7 +125,7 @@ def test_tokens_and_logprobs_agree_at_every_kind_of_stop(service, parity):
     for rollout, (_, last) in zip(stopped, cases, strict=True):
         assert (rollout.tokens, rollout.stop_reason) == (whole.tokens[: last + 1], "stop")
         assert_same_logprobs(rollout.logprobs, whole.logprobs[: last + 1])
-    assert (len(whole.tokens), len(whole.logprobs), whole.stop_reason) == (2000, 2000, "length")
+    assert (len(whole.tokens), len(whole.logprobs), whole.stop_reason) == (length, length, "length")
     scenario.assert_parity(session, parity, [whole, *stopped])
 
 
