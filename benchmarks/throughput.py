@@ -23,7 +23,7 @@ from samebits.stack import Server, Stack, wait_for
 from samebits.synthetic import meta_model
 from samebits_client import ServiceClient
 
-PARTS = ["gate", "training", "publish", *sampling.PARTS, "growth"]
+PARTS = ["gate", "training", "publish", "replay", *sampling.PARTS, "growth"]
 
 
 def gate(sampler: Server, model: Path, which: str) -> None:
@@ -59,6 +59,8 @@ def measure(model: Path, parts: list[str]) -> tuple[float, float] | None:
         print("| Work | samebits | Peer | Ratio |\n|---|---|---|---|")
         if "publish" in parts:
             training.publish(trainer)
+        if "replay" in parts:
+            training.replay(trainer)
         if sampled:
             peer = sampling.Sampler(stock) if stock else sampling.Bandwidth(model)
             sampling.compare(sampled, stack, model, ServiceClient(trainer.address), sampling.Sampler(*samplers), peer)

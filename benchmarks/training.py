@@ -1,5 +1,6 @@
 """Forward and backward passes through the trainer service: beside the peers, and as the work grows."""
 
+import math
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from samebits_client import AdamParams, Datum, ModelInput, Rollout, SamplingPara
 
 LENGTH, LONG = (2048, 32768) if GPU else (256, 4096)
 TOKENS = SEQUENCES * LENGTH
+PAIRS = 300  # of calls, for routing replay
 PEERS = {"compile": "with torch.compile and Liger's loss", "liger": "with Liger", "plain": "transformers + PEFT"}
 
 
@@ -59,25 +61,6 @@ def _seconds(sessions: Sequence[TrainingClient], data: list[Datum], loss: str = 
     return median_seconds(call, *counts)
 
 
-def _replay(session: TrainingClient, trainer: Server, data: list[Datum]) -> None:
-    """The same call with recorded experts and without, in turns."""
-    service = ServiceClient(trainer.address)
-    if not any(".experts." in site for site in service.get_model_info().sites):
-        return
-    sampler, params = (
-        session.save_weights_and_get_sampling_client(),
-        SamplingParams(max_tokens=1, return_routed_experts=True),
-    )
-    rollouts = [sampler.sample(datum.model_input, 1, params).result().sequences[0] for datum in data]
-    routed = [datum.with_inputs(routed_experts=r.routed_experts) for datum, r in zip(data, rollouts, strict=True)]
-    assert session.forward(routed, "cross_entropy").result().metrics["differing_experts:sum"] == 0
-    times = [
-        steady_seconds(lambda each=each: session.forward_backward(each, "cross_entropy").result())
-        for each in (data, routed) * 5
-    ]
-    report("A call with routing replay", 1000 * median(times[1::2]), "without", 1000 * median(times[::2]), "ms")
-
-
 def step(trainer: Server) -> tuple[float, float]:
     """A call's seconds, and the peak memory."""
     session, data = _session(trainer), _supervised(SEQUENCES)
@@ -89,14 +72,38 @@ def step(trainer: Server) -> tuple[float, float]:
 
 
 def publish(trainer: Server) -> None:
-    """And, for a mixture of experts, routing replay."""
     session, data, publishing = _session(trainer), _supervised(SEQUENCES), []
     for _ in range(3):
         session.forward_backward(data[:1], "cross_entropy")
         session.optim_step(AdamParams()).result()
         publishing.append(median_seconds(session.save_weights_and_get_sampling_client, 1, 0))
     print(f"publishing a rank-{RANK} adapter until it serves: {sorted(publishing)[1]:.2f} s")
-    _replay(session, trainer, data)
+    session.close()
+
+
+def replay(trainer: Server) -> None:
+    """The same call with recorded experts and without. A host's speed drifts by far more than the two differ, so they
+    run in many pairs, in random order."""
+    if not any(".experts." in site for site in ServiceClient(trainer.address).get_model_info().sites):
+        return
+    session, data = _session(trainer), _supervised(SEQUENCES)
+    session.forward_backward(data, "cross_entropy")
+    session.optim_step(AdamParams())
+    sampler = session.save_weights_and_get_sampling_client()
+    params = SamplingParams(max_tokens=1, return_routed_experts=True)
+    rollouts = [sampler.sample(datum.model_input, 1, params).result().sequences[0] for datum in data]
+    routed = [datum.with_inputs(routed_experts=r.routed_experts) for datum, r in zip(data, rollouts, strict=True)]
+    assert session.forward_backward(routed, "cross_entropy").result().metrics["differing_experts:sum"] == 0
+
+    def seconds(each: list[Datum]) -> float:
+        return median_seconds(lambda: session.forward_backward(each, "cross_entropy").result(), 1, 0)
+
+    pairs = [{i: seconds((data, routed)[i]) for i in NOISE.sample((0, 1), 2)} for _ in range(PAIRS)]
+    ratios, reach = sorted(pair[1] / pair[0] for pair in pairs), math.isqrt(PAIRS)  # two standard deviations of a rank
+    print(
+        f"routing replay: {median(ratios):.3f} times a call of {1000 * median(pair[0] for pair in pairs):.0f} ms"
+        f" (95% interval: {ratios[PAIRS // 2 - reach - 1]:.3f} to {ratios[PAIRS // 2 + reach]:.3f})"
+    )
     session.close()
 
 

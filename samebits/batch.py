@@ -48,7 +48,7 @@ class Batch:
         self.kernels, self.tokens, self.sequences, self.lora, self.cache = kernels, tokens, sequences, lora, cache
         self.rows = slice(None)  # those of the sequences' rows that it has the tokens of
         self.tap: Callable[[str, Tensor], None] | None = None  # for diagnosis: it is shown each operation's output
-        self.recorded_experts: Tensor | None = None  # int32 [layers, rows, count], or -1: to use in place of the best
+        self.recorded_experts: Sequence[Tensor] = ()  # by layer, int32 [rows, count] or -1: used in place of the best
         self.chosen_experts: dict[int, Tensor] = {}  # by layer: the best, as the pass found them
         self.selections: dict[int, Tensor] = {}  # by layer: its indexer's choice, which later layers may share
 

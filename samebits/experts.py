@@ -138,7 +138,7 @@ class Mixture(nn.Module):
             self.bias = Table(f"{name}.gate.e_score_correction_bias", choice.experts, dtype=torch.float32)
 
     def _choose(self, scores: Tensor, batch: Batch) -> Sequence[Tensor]:
-        recorded = None if batch.recorded_experts is None else batch.recorded_experts[self.index]
+        recorded = batch.recorded_experts[self.index] if batch.recorded_experts else None
         if not self._affinity:
             return _Choose.apply(scores, batch.kernels, self.choice, recorded)
         scores = formulas.apply(batch.kernels, scores, *self._affinity.functions)

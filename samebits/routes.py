@@ -29,13 +29,14 @@ class RouteShape:
 
 def _not_rising(ids: NDArray[Any]) -> NDArray[np.bool_]:
     """Where an id is no greater than the one before it. numpy compares one long row far faster than many short ones."""
-    found = ids <= np.roll(ids, 1)
+    found, flat = np.empty(ids.shape, bool), ids.ravel()
+    np.less_equal(flat[1:], flat[:-1], out=found.ravel()[1:])
     found[..., 0] = False
     return found
 
 
-def checked(ids: NDArray[Any], rows: int, shape: RouteShape | None) -> NDArray[np.int16]:
-    """With each row's ids in rising order."""
+def checked(ids: NDArray[Any], rows: int, shape: RouteShape | None) -> NDArray[Any]:
+    """A copy in uint8 or int16, with each row's ids in rising order."""
     if shape is None:
         raise InvalidInputError("routed_experts is given, but this model has no experts")
     if ids.shape != (expected := (rows, shape.layers, shape.count)):
@@ -51,7 +52,7 @@ def checked(ids: NDArray[Any], rows: int, shape: RouteShape | None) -> NDArray[n
             f"routed_experts has the id {ids[row, layer, place]} at position {row}, layer {layer};"
             f" the model has {shape.experts} experts"
         )
-    ids = ids.astype(np.int16)
+    ids = ids.astype(np.uint8 if shape.experts <= 256 else np.int16, order="C")
     if _not_rising(ids).any():  # our own sampler's already rise
         ids.sort(-1)
         if (repeated := _not_rising(ids)).any():

@@ -242,6 +242,8 @@ def test_recorded_experts_are_used_compared_and_never_padded(served, tmp_path):
     assert_same_logprobs(same[8:], rollout.logprobs)
     assert_same_logprobs(unrouted, same)
     assert np.flatnonzero(other != same).tolist() == [11] and output.metrics["differing_experts:sum"] == 1
+    layers = sum(site.endswith("experts.down_proj") and "shared" not in site for site in service.get_model_info().sites)
+    assert output.metrics["replayed_experts:sum"] == 2 * 28 * layers * 3
 
     (file := tmp_path / "rollouts").write_text("\n".join(json.dumps(r.to_json()) for r in (shuffled, changed)))
     result = samebits("verify", file, "--parity", served.parity.address)

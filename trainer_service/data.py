@@ -1,7 +1,7 @@
 """From datum messages to checked tensors, and from those to micro-batches.
 
-A datum's or a micro-batch's tensors have one entry a token, except `lengths`, `kept_tokens` and `routed_experts`, which
-has one for each token that is `routed`.
+A datum's or a micro-batch's tensors have one entry a token, except `lengths` and `kept_tokens`. `routed_experts` is
+empty if no token has any, and else -1 for those without.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -97,7 +97,6 @@ def parse(message: pb.Datum, loss: Loss, limits: Limits) -> Tensors:
     if not message.sampled_spans:  # then only zeros tell padding from a sampler's logprobs
         arrays["sampled"] = (arrays["logprobs"] != 0) & (arrays["weights"] != 0)
     arrays["sampled"] &= (arrays["target_tokens"] != IGNORED) & bool(message.logprobs)
-    arrays["routed"] = np.full(count, message.HasField("routed_experts"))
     arrays["routed_experts"] = np.zeros((0, 0, 0), np.int16)
     if message.HasField("routed_experts"):
         try:
@@ -123,7 +122,16 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return torch.from_numpy(np.concatenate([part.numpy() for part in parts]))
 
 
+def _with_experts(datum: Tensors, shape: Sequence[int]) -> Tensors:
+    if len(datum["routed_experts"]):
+        return datum
+    return datum | {"routed_experts": torch.from_numpy(np.full((len(datum["input_tokens"]), *shape), -1, np.int16))}
+
+
 def join(datums: Sequence[Tensors]) -> Tensors:
+    longest = max((datum["routed_experts"].shape for datum in datums), key=lambda shape: shape[0])
+    if longest[0]:
+        datums = [_with_experts(datum, longest[1:]) for datum in datums]
     return {
         name: _joined([datum[name] for datum in datums if len(datum[name])] or [datums[0][name]]) for name in datums[0]
     }

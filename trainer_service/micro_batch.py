@@ -45,6 +45,7 @@ class MicroBatch:
         block = cut(peers.own(self._size))
         self.batch = Batch.packed(program.kernels, data["input_tokens"][block], lengths, task.lora)
         self.batch.rows = block
+        self._replayed_in_layer = 0
         self._outputs: Tensors = {}
         self._found: Tensors = {}
         self._arrival: torch.cuda.Event | None = None
@@ -54,11 +55,10 @@ class MicroBatch:
         def moved(x: np.ndarray) -> Tensor:
             return sent(torch.from_numpy(x), device)
 
-        if len(host["routed_experts"]):
-            given = moved(host["routed_experts"]).int()
-            recorded = given.new_full((self._size, *given.shape[1:]), -1)
-            recorded.index_copy_(0, moved(np.flatnonzero(host["routed"])), given)
-            self.batch.recorded_experts = recorded[block].transpose(0, 1).contiguous()
+        if len(recorded := host["routed_experts"][block]):
+            by_layer = moved(recorded).transpose(0, 1).to(torch.int32, memory_format=torch.contiguous_format)
+            self.batch.recorded_experts = by_layer.unbind()
+            self._replayed_in_layer = np.count_nonzero(recorded[:, 0, 0] >= 0) * recorded.shape[2]
         targeted = host["target_tokens"] != IGNORED
         counts = targeted & (host["weights"] != 0)
         scored = np.ones_like(targeted) if loss.objective.critic else targeted
@@ -131,11 +131,11 @@ class MicroBatch:
     def fetch(self) -> None:
         """After the forward pass, so that the results do not wait for the backward pass."""
         recorded, chosen = self.batch.recorded_experts, self.batch.chosen_experts
-        if recorded is not None and chosen:
-            used = torch.stack([recorded[layer] for layer in chosen])
-            kept = (used[..., None] == torch.stack(list(chosen.values()))[..., None, :]).any(-1)
-            replayed = (used >= 0).sum()
-            self._found |= {"replayed_experts:sum": replayed, "differing_experts:sum": replayed - kept.sum()}
+        if recorded and chosen:
+            used, best = torch.stack([recorded[layer] for layer in chosen]), torch.stack(list(chosen.values()))
+            kept = (used.unsqueeze(3) == best.unsqueeze(2)).sum(dtype=torch.float64)
+            replayed = kept.new_full((), self._replayed_in_layer * len(chosen))
+            self._found |= {"replayed_experts:sum": replayed, "differing_experts:sum": replayed - kept}
         self._outputs = {name: x.to("cpu", non_blocking=True) for name, x in self._outputs.items()}
         if self._found:
             numbers = torch.stack([value.double() for value in self._found.values()]).to("cpu", non_blocking=True)

@@ -110,11 +110,12 @@ def split(messages: Iterable[M]) -> Iterator[list[M]]:
     run: list[M] = []
     size = 0
     for message in messages:
-        if run and size + message.ByteSize() > SPLIT_BYTES:
+        own = message.ByteSize()  # which serialises it
+        if run and size + own > SPLIT_BYTES:
             yield run
             run, size = [], 0
         run.append(message)
-        size += message.ByteSize()
+        size += own
     yield run
 
 

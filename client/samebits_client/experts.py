@@ -23,9 +23,11 @@ def experts_from_bytes(data: bytes, shape: Sequence[int]) -> NDArray[Any]:
 
 def _packed(ids: Any) -> NDArray[Any]:
     ids = np.asarray(ids)
-    if ids.ndim != 3 or ids.dtype.kind not in "iu" or not ids.size or not -(2**31) <= ids.min() <= ids.max() < 2**31:
-        raise ValueError("routed_experts must be an array of expert ids, as [positions, layers, experts of a token]")
-    return ids.astype(_TYPES[4 if ids.min() < 0 or ids.max() >= 2**16 else 2 if ids.max() >= 2**8 else 1], copy=False)
+    if ids.ndim == 3 and ids.dtype.kind in "iu" and ids.size:
+        low, high = (0, 0) if ids.dtype == np.uint8 else (ids.min(), ids.max())
+        if low >= -(2**31) and high < 2**31:
+            return ids.astype(_TYPES[4 if low < 0 or high >= 2**16 else 2 if high >= 2**8 else 1], copy=False)
+    raise ValueError("routed_experts must be an array of expert ids, as [positions, layers, experts of a token]")
 
 
 def experts_to_proto(ids: Any) -> types_pb2.RoutedExperts:

@@ -59,14 +59,12 @@ class TrainingClient:
 
     def _run(self, data: Sequence[pb.Datum], settings: pb.Work, backward: bool) -> ForwardBackwardOutput:
         outputs: list[dict[str, TensorData]] = []
+        rpc: Any = self._stub.ForwardBackward if backward else self._stub.Forward
         for run in split(data):
-            work = pb.Work(data=run, first_datum=len(outputs), more=len(outputs) + len(run) < len(data))
-            work.MergeFrom(settings)
-            reply: pb.ForwardBackwardResponse | pb.ForwardResponse
-            if backward:
-                reply = self._send(self._stub.ForwardBackward, pb.ForwardBackwardRequest(work=work))
-            else:
-                reply = self._send(self._stub.Forward, pb.ForwardRequest(work=work))
+            request = (pb.ForwardBackwardRequest if backward else pb.ForwardRequest)(work=settings)
+            request.work.first_datum, request.work.more = len(outputs), len(outputs) + len(run) < len(data)
+            request.work.data.extend(run)
+            reply = self._send(rpc, request)
             outputs += [{f.name: TensorData(list(v), "float32") for f, v in out.ListFields()} for out in reply.outputs]
         return ForwardBackwardOutput(outputs, dict(reply.metrics))
 
