@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+_RESERVED: list[socket.socket] = []
 
 
 class Child:
@@ -61,8 +62,14 @@ class Child:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """It stays bound while this process lives, so the kernel gives it to no one else while its server is starting.
+
+    A server can still listen there, since both sockets have SO_REUSEADDR.
+    """
+    _RESERVED.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def exit_on_signals() -> None:

@@ -1,6 +1,7 @@
 """Settings from a flag, the environment or a file; mutual TLS; and a refusal past each limit."""
 
 import json
+import socket
 
 import pytest
 from pods import tool
@@ -143,3 +144,12 @@ def test_half_of_a_client_certificate_is_refused(command, secrets, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CLIENT_CERT", f"{secrets}/tls.crt")
     result = samebits(*command, "--parity", f"127.0.0.1:{free_port()}", stdin="")
     assert result.returncode == 2 and "a certificate and its key" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_free_port_goes_to_no_one_else_before_its_server_listens():
+    ports = {free_port() for _ in range(20)}
+    for _ in range(5000):
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            assert other.getsockname()[1] not in ports
+    assert len(ports) == 20
+    socket.create_server(("127.0.0.1", ports.pop())).close()
