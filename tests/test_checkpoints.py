@@ -6,10 +6,15 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from record import FOLDER
+from safetensors.torch import load_file
 from support import assert_same_tensors, checkpoint_folder, refused, samebits, saved_tensors
 from test_critic import DATA, values_of
 
+from samebits.kernels import select
 from samebits.processes import free_port
+from samebits.program import Program
+from samebits.serving.adapter_store import AdapterStore
 from samebits.stack import wait_for
 from samebits_client import AdamParams, ModelInput, ServiceClient
 
@@ -68,6 +73,21 @@ def test_a_restarted_trainer_resumes_on_the_same_bits(stack, model, servers):
     assert client.create_sampling_client(export).compute_logprobs(ModelInput.from_ints([4, 5, 6])).result() == scored
     second.child.stop()
     assert second.child.process.returncode == 0
+
+
+def test_a_state_folder_of_format_version_1_opens_whole(servers, service, model):
+    """Those files are never written again: a new format adds a folder of its own."""
+    (stored,) = (FOLDER / "state.v1" / "checkpoints").iterdir()
+    shutil.copytree(stored, checkpoint_folder(servers.one, stored.name))
+    critic = service.create_training_client_from_state_with_optimizer(f"samebits://{stored.name}/weights/two-steps")
+    assert (critic.config.rank, critic.config.value_head, critic.config.frozen_module_patterns) == (1, True, ["k_proj"])
+    assert_same_tensors(saved_tensors(servers.one, critic), load_file(*stored.glob("weights/*/*.safetensors")))
+    digest = critic.save_weights_for_sampler().result().adapter_digest
+    assert (
+        service.create_sampling_client(f"samebits://{stored.name}/sampler_weights/two-steps").adapter_digest == digest
+    )
+    assert AdapterStore(FOLDER / "state.v1" / "adapters", Program(str(model), select("cpu")), 1).get(digest).rank == 1
+    assert step(critic)["step"] == 3
 
 
 def test_a_checkpoint_loads_on_another_number_of_ranks(servers, service):
