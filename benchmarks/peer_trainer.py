@@ -10,6 +10,7 @@ import torch
 from common import GPU
 
 RANK, SEQUENCES = 32, 2
+COMPILED = {"compile": ["rope", "rms_norm", "swiglu"], "both": ["rope", "rms_norm"]}  # to Liger, experts are "swiglu"
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 5, warm_ups: int = 2) -> float:
@@ -35,11 +36,16 @@ def main(folder: str, variant: str, length: str) -> None:
     if "3_5" in config.model_type and importlib.util.find_spec("fla"):
         # It refuses older Tritons on Hopper, where one of its gradients is wrong. Only its time counts here.
         importlib.import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True
+        # Under torch 2.11's compiler, transformers takes its slow references in place of these libraries.
+        family = config.model_type.removesuffix("_text")
+        modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
+            setattr(modeling, name, torch.compiler.disable(getattr(modeling, name)))
     if variant != "plain":
         from liger_kernel import transformers as liger
 
-        # The compiler does better with Liger's loss alone, and Liger's RoPE is not Qwen3.5's.
-        without = ["rope", "rms_norm", "swiglu"] if variant == "compile" else ["rope"] * ("3_5" in config.model_type)
+        # What the compiler does is left to it, and Liger's RoPE is not Qwen3.5's.
+        without = COMPILED.get(variant, ["rope"] * ("3_5" in config.model_type))
         if patch := getattr(liger, f"apply_liger_kernel_to_{config.model_type.removesuffix('_text')}", None):
             patch(**dict.fromkeys(without, False))
         else:
@@ -57,7 +63,7 @@ def main(folder: str, variant: str, length: str) -> None:
         r=RANK, target_modules=[f"model.{name}" for name in linear], target_parameters=experts or None
     )
     model = peft.get_peft_model(base, lora, autocast_adapter_dtype=False).train()
-    if variant == "compile":
+    if variant in COMPILED:
         for layer in base.model.layers:
             if experts:  # PEFT gives them a new class in each pass, which the compiler would compile again each time
                 layer.mlp.experts.forward = torch.compiler.disable(layer.mlp.experts.forward)

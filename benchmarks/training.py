@@ -15,8 +15,13 @@ from samebits_client import AdamParams, Datum, ModelInput, Rollout, SamplingPara
 
 LENGTH, LONG = (2048, 32768) if GPU else (256, 4096)
 TOKENS = SEQUENCES * LENGTH
-PAIRS = 300  # of calls, for routing replay
-PEERS = {"compile": "with torch.compile and Liger's loss", "liger": "with Liger", "plain": "transformers + PEFT"}
+PAIRS = 800  # of calls, for routing replay
+PEERS = {
+    "compile": "with torch.compile and Liger's loss",
+    "both": "with torch.compile and Liger's loss and MLPs",
+    "liger": "with Liger",
+    "plain": "transformers + PEFT",
+}
 
 
 def _session(trainer: Server) -> TrainingClient:
