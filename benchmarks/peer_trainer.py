@@ -10,7 +10,8 @@ import torch
 from common import GPU
 
 RANK, SEQUENCES = 32, 2
-COMPILED = {"compile": ["rope", "rms_norm", "swiglu"], "both": ["rope", "rms_norm"]}  # to Liger, experts are "swiglu"
+# The compiled variants, and the patches of Liger's that each leaves to the compiler. "swiglu" covers the experts.
+COMPILED = {"compile": ["rope", "rms_norm", "swiglu"], "both": ["rope", "rms_norm"]}
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 5, warm_ups: int = 2) -> float:
@@ -33,20 +34,20 @@ def main(folder: str, variant: str, length: str) -> None:
 
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     config = AutoConfig.from_pretrained(folder)
+    family = config.model_type.removesuffix("_text")
     if "3_5" in config.model_type and importlib.util.find_spec("fla"):
         # It refuses older Tritons on Hopper, where one of its gradients is wrong. Only its time counts here.
         importlib.import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True
         # Under torch 2.11's compiler, transformers takes its slow references in place of these libraries.
-        family = config.model_type.removesuffix("_text")
         modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
             setattr(modeling, name, torch.compiler.disable(getattr(modeling, name)))
     if variant != "plain":
         from liger_kernel import transformers as liger
 
-        # What the compiler does is left to it, and Liger's RoPE is not Qwen3.5's.
+        # Liger's RoPE is not Qwen3.5's.
         without = COMPILED.get(variant, ["rope"] * ("3_5" in config.model_type))
-        if patch := getattr(liger, f"apply_liger_kernel_to_{config.model_type.removesuffix('_text')}", None):
+        if patch := getattr(liger, f"apply_liger_kernel_to_{family}", None):
             patch(**dict.fromkeys(without, False))
         else:
             print(f"Liger has nothing for {config.model_type}.", file=sys.stderr)
