@@ -71,6 +71,8 @@ class Batch:
         self.rows = slice(None)
         # In the trainer, this is set if some sequences go on from a prefix in another's rows.
         self.tree: PrefixTree | None = None
+        # This is set if layers are recomputed. It keeps attention's output and log-sum-exp, by layer, until then.
+        self.kept_attention: dict[int, tuple[Tensor, Tensor]] | None = None
         # For diagnosis, a tracer sees each operation's output.
         self.tracer: Tracer | None = None
         # For routing replay: by layer, the int32 [rows, count] experts to use in place of the router's, or -1.

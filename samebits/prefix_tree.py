@@ -11,6 +11,9 @@ from the sequence before it, and has rows of its *own* only for the rest:
 
 The right-hand column is a page table over the batch's own rows. So the forward pass is a prefill that hits the prefix
 cache, and has the same bits as it would without sharing.
+
+The rows are a depth-first walk of the tree. So the rows that attend to a key are consecutive, and start at its own: row
+2 is read by the rows 2 to 6. The backward pass is therefore causal attention, in which each key also has a last reader.
 """
 
 from collections.abc import Sequence
@@ -28,9 +31,7 @@ from samebits.kernels.records import Sequences, to_device
 
 Indices = NDArray[np.int64]
 
-# These tune only memory and speed.
-_BLOCK_SCORES = {"cpu": 1 << 20, "cuda": 1 << 24}  # a `PrefixBlock`'s rows times its keys
-_KEY_MULTIPLE = 64  # cuBLAS is tens of times slower on odd sizes
+# This tunes only memory and speed.
 _UNFOLDED_TOKENS = {"cpu": 1 << 12, "cuda": 40 << 10}  # about how many tokens one `Unfolded` has
 
 
@@ -54,21 +55,6 @@ class Copies:
         return Copies(
             sources=_on_device(sources, device), order=_on_device(order, device), starts=_on_device(starts, device)
         )
-
-
-class PrefixBlock(NamedTuple):
-    """Consecutive rows, and the rows of earlier sequences that any of them attends to. Those are its *keys*."""
-
-    rows: slice
-    key_count: int  # the tensors below are padded past this, with keys that no row reads
-    key_rows: Tensor  # int64 [padded keys]
-    first_readers: Tensor  # int64 [padded keys]: a key is read by the rows from this one
-    reader_ends: Tensor  # int64 [padded keys]: up to, but without, this one
-
-    def unread(self) -> Tensor:
-        """Return bool [rows, padded keys]: the keys that a row does not attend to."""
-        rows = torch.arange(self.rows.start, self.rows.stop, device=self.key_rows.device)[:, None]
-        return (rows < self.first_readers) | (rows >= self.reader_ends)
 
 
 class Unfolded(NamedTuple):
@@ -139,38 +125,19 @@ class PrefixTree:
         )
 
     @cached_property
-    def prefix_blocks(self) -> list[PrefixBlock]:
-        """All of attention that crosses from one sequence's own rows to another's, in blocks of a bounded size."""
-        # The sequences that share a row follow its owner directly, so its readers are consecutive rows.
-        first_readers = np.repeat(self._own_starts[1:], np.diff(self._own_starts))
-        reader_ends = first_readers.copy()
-        for path, positions, end in zip(self._paths, self._own_positions, self._own_starts[1:], strict=True):
-            reader_ends[path[: positions[0]]] = end
-        shared_rows = np.flatnonzero(reader_ends > first_readers)
-        first_readers = first_readers[shared_rows]
-        reader_ends = reader_ends[shared_rows]
+    def whole_trees(self) -> Sequences:
+        """The rows as plain sequences, each of which holds one tree: a root's rows, and those of all its branches."""
+        first_rows = self._own_starts[:-1]
+        root_rows = [row for row, positions in zip(first_rows, self._own_positions, strict=True) if positions[0] == 0]
+        return Sequences.packed(np.diff([*root_rows, self.row_count]).tolist(), self._device)
 
-        blocks = []
-        height = max(1, _BLOCK_SCORES[self._device.type] // len(shared_rows))
-        last_end = int(reader_ends.max())
-        for start in range(int(first_readers.min()), last_end, height):
-            rows = slice(start, min(start + height, last_end))
-            is_read = (first_readers < rows.stop) & (reader_ends > rows.start)
-            key_count = int(is_read.sum())
-            if not key_count:
-                continue
-            block = PrefixBlock(
-                rows=rows,
-                key_count=key_count,
-                key_rows=self._padded(shared_rows[is_read]),
-                first_readers=self._padded(first_readers[is_read]),
-                reader_ends=self._padded(reader_ends[is_read]),
-            )
-            blocks.append(block)
-        return blocks
-
-    def _padded(self, by_key: Indices) -> Tensor:
-        return _on_device(np.pad(by_key, (0, -len(by_key) % _KEY_MULTIPLE)), self._device)
+    @cached_property
+    def reader_ends(self) -> Tensor:
+        """For each row, the row after the last one that attends to it, as int32 [rows]."""
+        ends = np.empty(self.row_count, dtype=np.int32)
+        for path, own_end in zip(self._paths, self._own_starts[1:], strict=True):
+            ends[path] = own_end
+        return _on_device(ends, self._device)
 
     @cached_property
     def unfolded(self) -> list[Unfolded]:

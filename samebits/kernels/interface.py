@@ -311,12 +311,18 @@ class Kernels(Matmuls):
 
     @abstractmethod
     def attend_backward(
-        self, grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sum_exp: Tensor, sequences: Sequences
+        self,
+        grad: Tensor,
+        inputs: Sequence[Tensor],
+        out: Tensor,
+        log_sum_exp: Tensor,
+        sequences: Sequences,
+        reader_ends: Tensor | None = None,
     ) -> Sequence[Tensor]:
         """Return the gradients of `inputs`, the queries, keys and values of packed sequences, in bf16 or float32.
 
-        `out` and `log_sum_exp` are what `attend` returned. If a sequence starts past position 0, they cover its earlier
-        keys too, and the results are only the terms of the keys in its own rows.
+        `out` and `log_sum_exp` are what `attend` returned. With `reader_ends` (int32 [rows]), each sequence is a prefix
+        tree: a row's key is seen from that row on, and only by the rows before its entry.
         """
 
     @abstractmethod

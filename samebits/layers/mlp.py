@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from samebits import ops
-from samebits.batch import Batch
+from samebits.batch import Batch, MixedLora
 from samebits.distributed.group import span
 from samebits.layers.branch import Branch, Share
 from samebits.layers.linear import Linear
@@ -33,11 +33,16 @@ class GatedMlp(Branch):
         self.out_proj = Linear(inner, {f"{name}.down_proj": hidden}, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        """Map x [rows, hidden] to [rows, hidden]. The three paths have the same bits, and differ in what they save."""
+        """Map x [rows, hidden] to [rows, hidden]. All paths have the same bits, and differ in speed and memory."""
         trained_gate_up = self.in_proj.trained(batch)
         trained_down = self.out_proj.trained(batch)
         if trained_gate_up and trained_down and self._limit is None:
             return ops.adapted_mlp(batch.kernels, x, gate_up=trained_gate_up, down=trained_down)
+
+        lora = None if isinstance(batch.lora, MixedLora) else batch.lora.get(self.in_proj.name)
+        if lora and self._limit is None and not batch.tracer and not torch.is_grad_enabled():
+            half = ops.activate(batch.kernels, x, weight=self.in_proj.matrix, bias=self.in_proj.bias, lora=lora)
+            return self.out_proj(half.activated, batch)
 
         gate_up = clamped(self.in_proj(x, batch), self._limit)
         if gate_up.requires_grad:

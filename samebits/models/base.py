@@ -135,6 +135,13 @@ class LanguageModel(nn.Module):
             state = layer(*state, batch)
         return state
 
+    def compact(self, state: State) -> State:
+        """Return the state in as few tensors as give the next layer the same bits."""
+        residual, branch = state
+        if branch is None:
+            return state
+        return residual + branch, None  # the next norm would round this sum first
+
     def end(self, state: State, batch: Batch) -> Tensor:
         """Turn the state after the last layer into hidden states [rows, hidden]."""
         residual, branch = state
@@ -153,8 +160,8 @@ class LanguageModel(nn.Module):
 
     def leave(self, state: State, batch: Batch) -> Sequence[Tensor]:
         """Turn the state after a stage's last layer into the tensors that cross to the next stage."""
-        residual, branch = state
-        return [residual + branch]  # the next norm would round this sum first, so no bit changes
+        residual, _ = self.compact(state)
+        return [residual]
 
     def enter(self, crossed: Sequence[Tensor], batch: Batch) -> State:
         """Turn the tensors that crossed into the state before a stage's first layer."""

@@ -149,6 +149,9 @@ class DeepseekV4(LanguageModel):
         embeddings, _ = super().begin(batch)
         return (embeddings[:, None].repeat(1, self._streams.count, 1),)
 
+    def compact(self, state: State) -> State:
+        return state
+
     def end(self, state: State, batch: Batch) -> Tensor:
         (streams,) = state
         return self.norm(streams, batch).x

@@ -18,12 +18,13 @@ from samebits.ops.matmul import (
     lora_hidden_gradient,
     project,
 )
-from samebits.ops.mlp import AdaptedMatmul, adapted_mlp
+from samebits.ops.mlp import AdaptedMatmul, activate, adapted_mlp
 from samebits.ops.norm import add_norm, rms_norm
 
 __all__ = [
     "AdaptedMatmul",
     "TrainableLoraTerm",
+    "activate",
     "adapted_mlp",
     "add_norm",
     "affine",

@@ -4,7 +4,6 @@ Training, prefill and decode all run the same two kernels. They differ only in w
 the sampler's KV cache, or to scratch tensors with a slot for each row.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +12,8 @@ from torch.autograd import Function
 
 from samebits.batch import Batch
 from samebits.kernels.interface import Kernels
-from samebits.kernels.records import QkvLayout, Sequences, score_scale
-from samebits.prefix_tree import PrefixBlock, PrefixTree
+from samebits.kernels.records import QkvLayout, Sequences
+from samebits.prefix_tree import PrefixTree
 
 
 class _Heads(NamedTuple):
@@ -33,79 +32,6 @@ def _split_heads(kernels: Kernels, qkv: Tensor, layout: QkvLayout, sequences: Se
     return _Heads(queries, keys, values)
 
 
-def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
-    """Turn [rows, query_heads, ...] into contiguous [kv_heads, rows * query heads in a group, ...]."""
-    return x.unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous().flatten(1, 2)
-
-
-def _prefix_gradients(
-    kernels: Kernels, block: PrefixBlock, heads: _Heads, *, grad: Tensor, out: Tensor, log_sum_exp: Tensor
-) -> _Heads:
-    """Return the gradients that arise where a block's rows attend to shared prefixes: of those rows, and of its keys.
-
-    Given the whole softmax's output and log-sum-exp, each key adds a term of its own to the gradients. So this is the
-    backward pass of sparse attention, for one KV head at a time.
-    """
-    _, kv_heads, size = heads.keys.shape
-    grad = grad[block.rows]
-    out_dot_grad = _by_kv_head((grad.float() * out[block.rows]).sum(2), kv_heads)
-    grad = _by_kv_head(grad, kv_heads)
-    log_sum_exp = _by_kv_head(log_sum_exp[block.rows], kv_heads)
-    queries = _by_kv_head(heads.queries[block.rows], kv_heads)
-    keys = _by_kv_head(heads.keys[block.key_rows], kv_heads)
-    values = _by_kv_head(heads.values[block.key_rows], kv_heads)
-    unread = block.unread()
-
-    # That kernel takes a key's leading columns as its value. Zeros in the queries keep those out of the scores.
-    values_and_keys = torch.cat([values, keys], dim=2)
-    padded_queries = torch.cat([torch.zeros_like(queries), queries], dim=2)
-
-    grad_queries = []
-    grad_keys = []
-    grad_values = []
-    for head in range(kv_heads):
-        probabilities, grad_scores = kernels.sparse_attention_gradients(
-            grad=grad[head],
-            queries=padded_queries[head],
-            keys=values_and_keys[head],
-            masked_out=unread,
-            log_sum_exp=log_sum_exp[head],
-            output_dot_grad=out_dot_grad[head],
-            scale=score_scale(size),
-        )
-        grad_queries.append(kernels.backward_matmul(grad_scores, keys[head], queries.dtype).view(len(unread), -1, size))
-        grad_keys.append(kernels.weight_gradient(grad_scores, queries[head]))
-        grad_values.append(kernels.weight_gradient(probabilities, grad[head]))
-    return _Heads(
-        queries=torch.cat(grad_queries, dim=1),
-        keys=torch.stack(grad_keys, dim=1)[: block.key_count],
-        values=torch.stack(grad_values, dim=1)[: block.key_count],
-    )
-
-
-def _with_prefix_gradients(
-    kernels: Kernels,
-    tree: PrefixTree,
-    heads: _Heads,
-    own_gradients: Sequence[Tensor],
-    *,
-    grad: Tensor,
-    out: Tensor,
-    log_sum_exp: Tensor,
-) -> _Heads:
-    """Complete the gradients of attention within each sequence's own rows, by those of attention to its prefix."""
-    grad_queries, own_grad_keys, own_grad_values = own_gradients
-    grad_keys = own_grad_keys.float()
-    grad_values = own_grad_values.float()
-    for block in tree.prefix_blocks:
-        terms = _prefix_gradients(kernels, block, heads, grad=grad, out=out, log_sum_exp=log_sum_exp)
-        key_rows = block.key_rows[: block.key_count]  # No row is here twice, so the order of the additions is fixed.
-        grad_queries[block.rows].add_(terms.queries)
-        grad_keys.index_add_(0, key_rows, terms.keys)
-        grad_values.index_add_(0, key_rows, terms.values)
-    return _Heads(grad_queries, grad_keys.to(own_grad_keys.dtype), grad_values.to(own_grad_values.dtype))
-
-
 class _Attention(Function):
     """As FlashAttention does, it saves the output and the log-sum-exp, from which the softmax can be made again.
 
@@ -113,31 +39,38 @@ class _Attention(Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, qkv: Tensor, kernels: Kernels, layout: QkvLayout, sequences: Sequences, tree: PrefixTree | None
-    ) -> Tensor:
-        queries, keys, values = _split_heads(kernels, qkv, layout, sequences)
-        out, log_sum_exp = kernels.attend(queries, keys, values, sequences)
-        ctx.kernels = kernels
+    def forward(ctx: Any, qkv: Tensor, batch: Batch, layer: int, layout: QkvLayout) -> Tensor:
+        out, log_sum_exp = _attend_once(qkv, batch, layer, layout)
+        ctx.kernels = batch.kernels
         ctx.layout = layout
-        ctx.sequences = sequences
-        ctx.tree = tree
+        ctx.sequences = batch.sequences
+        ctx.tree = batch.tree
         ctx.save_for_backward(qkv, out, log_sum_exp)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels: Kernels = ctx.kernels
+        tree: PrefixTree | None = ctx.tree
         qkv, out, log_sum_exp = ctx.saved_tensors
         heads = _split_heads(kernels, qkv, ctx.layout, ctx.sequences)
-        grad = grad.contiguous()
-        grad_heads = kernels.attend_backward(grad, heads, out, log_sum_exp, ctx.sequences)
-        if ctx.tree:
-            grad_heads = _with_prefix_gradients(
-                kernels, ctx.tree, heads, grad_heads, grad=grad, out=out, log_sum_exp=log_sum_exp
-            )
+        sequences = tree.whole_trees if tree else ctx.sequences
+        reader_ends = tree.reader_ends if tree else None
+        grad_heads = kernels.attend_backward(grad.contiguous(), heads, out, log_sum_exp, sequences, reader_ends)
         grad_qkv = kernels.qkv_rope_backward(grad_heads, qkv, ctx.layout, ctx.sequences.positions)
-        return grad_qkv, None, None, None, None
+        return grad_qkv, None, None, None
+
+
+def _attend_once(qkv: Tensor, batch: Batch, layer: int, layout: QkvLayout) -> tuple[Tensor, Tensor]:
+    """Return attention's output and log-sum-exp. When a layer is recomputed, they are those of its first run."""
+    kept = batch.kept_attention
+    if kept and layer in kept:
+        return kept.pop(layer)
+    queries, keys, values = _split_heads(batch.kernels, qkv, layout, batch.sequences)
+    out, log_sum_exp = batch.kernels.attend(queries, keys, values, batch.sequences)
+    if kept is not None:
+        kept[layer] = (out.detach(), log_sum_exp)
+    return out, log_sum_exp
 
 
 def attention(batch: Batch, name: str, layer: int, qkv: Tensor, heads: QkvLayout) -> Tensor:
@@ -149,7 +82,7 @@ def attention(batch: Batch, name: str, layer: int, qkv: Tensor, heads: QkvLayout
     sequences = batch.sequences
     cache = batch.cache
     if qkv.requires_grad:
-        return _Attention.apply(qkv, kernels, heads, sequences, batch.tree).flatten(1)
+        return _Attention.apply(qkv, batch, layer, heads).flatten(1)
 
     if cache is None:
         queries, keys, values = _split_heads(kernels, qkv, heads, sequences)

@@ -11,8 +11,8 @@ from samebits.prefix_tree import Copies, PrefixTree
 from tests.support.assertions import assert_close, assert_same_bits
 from tests.support.data import normal
 
-LENGTHS = [80, 75, 75, 30, 9]
-SHARED_LENGTHS = [0, 67, 75, 21, 0]
+LENGTHS = [9, 140, 75, 75, 90]
+SHARED_LENGTHS = [0, 0, 67, 75, 21]
 
 
 def test_the_example_in_the_docstring():
@@ -20,6 +20,8 @@ def test_the_example_in_the_docstring():
     assert tree.token_rows.tolist() == [0, 1, 2, 3, 4, 0, 1, 2, 5, 6, 0, 1, 7, 0, 1]
     assert tree.sequences.positions.tolist() == [0, 1, 2, 3, 4, 3, 4, 2]
     assert tree.sequences.starts.tolist() == [0, 5, 7, 8]
+    assert tree.whole_trees.starts.tolist() == [0, 8]
+    assert tree.reader_ends.tolist() == [8, 8, 7, 5, 5, 7, 7, 8]
 
 
 def test_a_rows_gradient_is_the_sum_of_its_copies(native_kernels):

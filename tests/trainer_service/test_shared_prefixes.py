@@ -30,7 +30,6 @@ from trainer_service.objectives import metrics
 from trainer_service.parallel.layout import Layout
 from trainer_service.parameters.config import VALUE_HEAD
 from trainer_service.sessions.details import SessionDetails
-from trainer_service.sessions.prefixes import SHORTEST_PREFIXES
 from trainer_service.sessions.provenance import Present
 from trainer_service.sessions.records import Datum, HiddenStates, RecordedSupport, SampledSpan, Work
 from trainer_service.sessions.session import Session
@@ -148,7 +147,6 @@ def trainer_of(native_kernels, tmp_path_factory):
         return trainers[family]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(SHORTEST_PREFIXES, "cuda", SHORTEST_PREFIXES["cpu"])
         patch.setenv("RANK", "0")
         patch.setenv("WORLD_SIZE", "1")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -195,7 +193,6 @@ def test_a_long_prompt_is_shared_at_the_head_size_that_hopper_has_its_own_kernel
 
 
 def test_a_tree_may_be_worked_on_in_many_parts(trainer_of, native_kernels, monkeypatch):
-    monkeypatch.setitem(prefix_tree._BLOCK_SCORES, native_kernels.device.type, 700)
     monkeypatch.setitem(prefix_tree._UNFOLDED_TOKENS, native_kernels.device.type, 150)
     trainer = trainer_of("qwen3.5-moe")
     other_prompt = tokens(6, 17)
@@ -294,6 +291,15 @@ def backward_rows(native_kernels, monkeypatch):
 
     monkeypatch.setattr(native_kernels, "attend_backward", counted)
     return rows
+
+
+def test_a_recomputed_layer_attends_only_once(trainer_of, native_kernels, monkeypatch):
+    trainer = trainer_of("qwen3")
+    attend = Mock(wraps=native_kernels.attend)
+    monkeypatch.setattr(native_kernels, "attend", attend)
+    monkeypatch.setattr(trainer.engine, "token_budget", 16)
+    trainer.together([datum(0, PROMPT)])
+    assert attend.call_count == tiny.QWEN3["num_hidden_layers"]
 
 
 @pytest.mark.parametrize("loss", ["ppo", *map(full, ("importance_sampling", "cispo", "drgrpo", "sao"))])

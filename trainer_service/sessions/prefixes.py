@@ -11,9 +11,8 @@ import numpy as np
 
 from samebits.serving.ranks import Tensors
 
-# A shorter prefix costs more to share than it saves. On a GPU that cost is the launches of the prefix's backward pass:
-# on an H200, groups of 8 were slower for sharing 256 tokens, and much faster for sharing 4,096.
-SHORTEST_PREFIXES = {"cpu": 16, "cuda": 2048}
+# A shorter prefix costs more to share than it saves.
+SHORTEST_PREFIXES = {"cpu": 16, "cuda": 16}
 _LEAST_FRACTION = 1 / 16  # of the datum
 
 

@@ -124,7 +124,9 @@ class Stage(nn.Module):
         """Run one layer, and show the watchdog progress in both passes."""
         self._lockstep.tick()
         if self.recomputes and torch.is_grad_enabled():
-            outputs = checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+            *state, batch = inputs
+            kept_state = self.model.compact(tuple(state))
+            outputs = checkpoint(forward, *kept_state, batch, use_reentrant=False, preserve_rng_state=False)
         else:
             outputs = forward(*inputs)
         if outputs[-1].requires_grad:
@@ -148,6 +150,8 @@ class Stage(nn.Module):
         since FSDP2 has the LM head gathered only during this call.
         """
         model = self.model
+        if self.recomputes:
+            batch.kept_attention = {}
         state = model.begin(batch) if self._groups.is_first_stage else model.enter(received, batch)
         state = model.through_layers(state, batch)
         if self._groups.is_last_stage:

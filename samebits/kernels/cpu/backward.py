@@ -45,6 +45,11 @@ def _heads_first(x: Tensor, rows: slice) -> Tensor:
     return x[None, rows].transpose(1, 2).float()
 
 
+def _rows_first(x: Tensor) -> Tensor:
+    """Turn [1, heads, tokens, size] back into [tokens, heads, size]."""
+    return x[0].transpose(0, 1)
+
+
 def _whole_sequence_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
     """Run torch's own attention under autograd. All tensors are as `_heads_first` gives them."""
     leaves = [x.requires_grad_() for x in (q, k, v)]
@@ -53,10 +58,13 @@ def _whole_sequence_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> 
     return torch.autograd.grad(recomputed, leaves, grad)
 
 
-def _continuation_gradients(
+def _partial_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *, out: Tensor, log_sum_exp: Tensor
 ) -> Sequence[Tensor]:
-    """Return the terms of these keys, in a softmax that has earlier keys too and so cannot be run again from here."""
+    """Return the terms of these keys, in a softmax that has other keys too and so cannot be run again from here.
+
+    The first query is in the row of the first key. There may be more queries than keys.
+    """
     kv_heads = k.shape[1]
     group_size = q.shape[1] // kv_heads
     grad_q, grad_k, grad_v = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -71,6 +79,32 @@ def _continuation_gradients(
     )
     by_kv_head = (kv_heads, group_size)
     return grad_q, grad_k.unflatten(1, by_kv_head).sum(2), grad_v.unflatten(1, by_kv_head).sum(2)
+
+
+def _tree_gradients(
+    grad: Tensor, inputs: Sequence[Tensor], *, out: Tensor, log_sum_exp: Tensor, reader_ends: Tensor
+) -> Sequence[Tensor]:
+    """Take together each run of keys that have the same last reader."""
+    queries, keys, values = inputs
+    grad_queries, grad_keys, grad_values = (torch.zeros(x.shape) for x in inputs)
+    ends, key_counts = reader_ends.unique_consecutive(return_counts=True)
+    start = 0
+    for end, key_count in zip(ends.tolist(), key_counts.tolist(), strict=True):
+        key_rows = slice(start, start + key_count)
+        readers = slice(start, end)
+        grad_q, grad_k, grad_v = _partial_gradients(
+            _heads_first(grad, readers),
+            q=_heads_first(queries, readers),
+            k=_heads_first(keys, key_rows),
+            v=_heads_first(values, key_rows),
+            out=_heads_first(out, readers),
+            log_sum_exp=_heads_first(log_sum_exp, readers),
+        )
+        grad_queries[readers] += _rows_first(grad_q)
+        grad_keys[key_rows] = _rows_first(grad_k)
+        grad_values[key_rows] = _rows_first(grad_v)
+        start += key_count
+    return grad_queries, grad_keys, grad_values
 
 
 class TorchBackward(Kernels):
@@ -111,22 +145,24 @@ class TorchBackward(Kernels):
         return torch.cat([grad_q, grad_k, grad_v.bfloat16()], dim=1).flatten(1)
 
     def attend_backward(
-        self, grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sum_exp: Tensor, sequences: Sequences
+        self,
+        grad: Tensor,
+        inputs: Sequence[Tensor],
+        out: Tensor,
+        log_sum_exp: Tensor,
+        sequences: Sequences,
+        reader_ends: Tensor | None = None,
     ) -> Sequence[Tensor]:
+        if reader_ends is not None:
+            return _tree_gradients(grad, inputs, out=out, log_sum_exp=log_sum_exp, reader_ends=reader_ends)
         assert sequences.starts is not None
         input_grads = [torch.empty(x.shape) for x in inputs]
         for start, end in pairwise(sequences.starts.tolist()):
             rows = slice(start, end)
             q, k, v = (_heads_first(x, rows) for x in inputs)
-            grad_out = _heads_first(grad, rows)
-            if sequences.positions[start] == 0:
-                sequence_grads = _whole_sequence_gradients(grad_out, q, k, v)
-            else:
-                sequence_grads = _continuation_gradients(
-                    grad_out, q, k, v, out=_heads_first(out, rows), log_sum_exp=_heads_first(log_sum_exp, rows)
-                )
+            sequence_grads = _whole_sequence_gradients(_heads_first(grad, rows), q, k, v)
             for input_grad, sequence_grad in zip(input_grads, sequence_grads, strict=True):
-                input_grad[rows] = sequence_grad[0].transpose(0, 1)
+                input_grad[rows] = _rows_first(sequence_grad)
         return input_grads
 
     def sparse_attention_gradients(

@@ -3,6 +3,8 @@
 Library kernels add to the queries' gradient atomically, so their runs do not repeat. Here one kernel owns the keys' and
 values' gradients, and stores those of the scores. A second kernel takes the queries' gradient from them in one matmul.
 The two take turns over rectangles of the scores (see `score_gradients`), which bounds the stored gradients.
+
+A prefix tree (see `samebits.prefix_tree`) is one sequence here, and a *position* is a row's place among its rows.
 """
 
 import math
@@ -100,6 +102,8 @@ def _key_value_gradient_kernel(
     keys_ptr: tl.tensor,
     grad_scores_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    reader_ends_ptr: tl.tensor,
+    block_ends_ptr: tl.tensor,
     row_count: tl.tensor,
     band_start: tl.tensor,
     queries_ptr: tl.tensor,
@@ -137,6 +141,12 @@ def _key_value_gradient_kernel(
     v = _load_head(values_ptr + kv_offset, key_positions, end=length, HEADS=KV_HEADS, SIZE=HEAD_SIZE, BLOCK_D=BLOCK_D)
     grad_k = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
     grad_v = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+    block_end = length
+    if reader_ends_ptr is not None:
+        end_rows = tl.load(reader_ends_ptr + sequence_start + key_positions, mask=key_positions < length, other=0)
+        reader_ends = end_rows - sequence_start.to(tl.int32)
+        block_end = tl.max(reader_ends)
+        tl.store(block_ends_ptr + key_block * (tl.num_programs(0) // KV_HEADS) + sequence, block_end)
 
     # Phase 0 takes the queries on the diagonal, which need the causal mask, and phase 1 those below it.
     for phase in tl.static_range(2):
@@ -145,7 +155,7 @@ def _key_value_gradient_kernel(
             query_end = tl.minimum(first_key + BLOCK_N, length)
         else:
             first_query = first_key + BLOCK_N
-            query_end = length
+            query_end = block_end
         query_tiles = tl.cdiv(tl.maximum(query_end - first_query, 0), BLOCK_M)
         # One loop covers all of the group's heads, so that its loads stay ahead.
         for step in range(query_tiles * GROUP):
@@ -164,6 +174,8 @@ def _key_value_gradient_kernel(
             weights = tl.exp2(tl.dot(k, tl.trans(q)) * scale - log_sum[None, :])
             if phase == 0:
                 weights = tl.where(key_positions[:, None] <= positions[None, :], weights, 0.0)
+            if reader_ends_ptr is not None:
+                weights = tl.where(positions[None, :] < reader_ends[:, None], weights, 0.0)
             grad_v = tl.dot(weights.to(tl.bfloat16), grad, grad_v)
             grad_scores = (weights * (grad_weights - delta[None, :])).to(tl.bfloat16)
             grad_k = tl.dot(grad_scores, q, grad_k)
@@ -183,6 +195,7 @@ def _query_gradient_kernel(
     keys_ptr: tl.tensor,
     grad_scores_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    block_ends_ptr: tl.tensor,
     score_rows: tl.tensor,
     band_start: tl.tensor,
     band_end: tl.tensor,
@@ -221,7 +234,10 @@ def _query_gradient_kernel(
         key_block = (first_key - band_start) // BLOCK_N
         buffer_rows = (key_block * HEADS + head).to(tl.int64) * score_rows + positions[:, None]
         score_ptrs = grad_scores_ptr + buffer_rows * BLOCK_N + tl.arange(0, BLOCK_N)
-        was_stored = (positions[:, None] >= first_key) & (positions[:, None] < length)
+        block_end = length
+        if block_ends_ptr is not None:
+            block_end = tl.load(block_ends_ptr + key_block * (tl.num_programs(0) // HEADS) + sequence)
+        was_stored = (positions[:, None] >= first_key) & (positions[:, None] < block_end)
         grad_scores = tl.load(score_ptrs, mask=was_stored, other=0.0)
         key_positions = first_key + tl.arange(0, BLOCK_N)
         k = _load_head(keys_ptr, key_positions, end=length, HEADS=KV_HEADS, SIZE=HEAD_SIZE, BLOCK_D=BLOCK_D)
@@ -262,7 +278,12 @@ def _rectangles(length: int, span_queries: int) -> Iterator[tuple[int, int]]:
 
 
 def attend_backward(
-    grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sum_exp: Tensor, sequences: Sequences
+    grad: Tensor,
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    log_sum_exp: Tensor,
+    sequences: Sequences,
+    reader_ends: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """Return the gradients of `inputs`: the queries [rows, heads, size], keys and values [rows, KV heads, size]."""
     assert sequences.starts is not None
@@ -286,6 +307,7 @@ def attend_backward(
     key_programs = cdiv(min(longest, _BAND_KEYS), blocks_per_program * _BLOCK_KEYS)
     score_rows = score_row_count(rows, sequence_count=sequence_count, span_queries=span_queries)
     grad_scores = out.new_empty(key_programs * blocks_per_program, heads, score_rows, _BLOCK_KEYS)
+    block_ends = None if reader_ends is None else reader_ends.new_empty(len(grad_scores), sequence_count)
 
     key_value_grid = (kv_heads * sequence_count, key_programs)
     key_value_kernel = hopper_key_value_gradient_kernel if use_warp_groups else _key_value_gradient_kernel
@@ -294,6 +316,8 @@ def attend_backward(
         keys_ptr=keys,
         grad_scores_ptr=grad_scores,
         starts_ptr=sequences.starts,
+        reader_ends_ptr=reader_ends,
+        block_ends_ptr=block_ends,
         row_count=rows,
         queries_ptr=queries,
         values_ptr=values,
@@ -332,6 +356,7 @@ def attend_backward(
             keys_ptr=keys,
             grad_scores_ptr=grad_scores,
             starts_ptr=sequences.starts,
+            block_ends_ptr=block_ends,
             score_rows=score_rows,
             band_start=band_start,
             band_end=band_start + _BAND_KEYS,
@@ -346,6 +371,7 @@ def attend_backward(
             BLOCK_N=_BLOCK_KEYS,
             BLOCK_M=query_tile.rows,
             num_warps=query_tile.warps,
-            num_stages=query_tile.stages,
+            # Loading a block's end is a step of its own in the pipeline, before the loads that it masks.
+            num_stages=query_tile.stages if block_ends is None else 2 * query_tile.stages - 1,
         )
     return grad_queries.bfloat16(), grad_keys.bfloat16(), grad_values.bfloat16()

@@ -69,6 +69,8 @@ class _Keys(NamedTuple):
     transposer: gl.shared_memory_descriptor  # [CONSUMERS, TILE, TILE]: room to turn a tile around in
     first_position: gl.tensor
     length: gl.tensor  # of the sequence
+    sequence_start: gl.tensor
+    first_reader_end: gl.tensor  # the queries before this position are cut off from no key by a prefix tree
     scale: gl.tensor
     grad_keys_ptr: gl.tensor
     grad_values_ptr: gl.tensor
@@ -119,7 +121,22 @@ def _add_to_gradient(
 
 
 @gluon.jit
-def _consume(queries: _Queries, keys: _Keys, CONSUMER: gl.constexpr, HEADS: gl.constexpr, GROUP: gl.constexpr) -> None:
+def _load_reader_ends(
+    reader_ends_ptr: gl.tensor, positions: gl.tensor, sequence_start: gl.tensor, length: gl.tensor
+) -> gl.tensor:
+    """Return the position after the last reader of each of these keys. Past the end, the last key is read again."""
+    return gl.load(reader_ends_ptr + sequence_start + gl.minimum(positions, length - 1)) - sequence_start
+
+
+@gluon.jit
+def _consume(
+    queries: _Queries,
+    keys: _Keys,
+    reader_ends_ptr: gl.tensor,
+    CONSUMER: gl.constexpr,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
     """Compute the gradients of one tile of keys and values, and store those of its scores."""
     BY_QUERY: gl.constexpr = gl.SliceLayout(0, SCORES)
     k = keys.k.index(CONSUMER)
@@ -129,6 +146,10 @@ def _consume(queries: _Queries, keys: _Keys, CONSUMER: gl.constexpr, HEADS: gl.c
     grad_k = gl.zeros((TILE, HEAD_SIZE), gl.float32, HEADS_TILE)
     grad_v = gl.zeros((TILE, HEAD_SIZE), gl.float32, HEADS_TILE)
     no_scores = gl.zeros((TILE, TILE), gl.float32, SCORES)
+    if reader_ends_ptr is not None:
+        reader_ends = _load_reader_ends(
+            reader_ends_ptr, first_key + row_indices(SCORES), keys.sequence_start, length=keys.length
+        )
     for step in range(gl.cdiv(queries.end - queries.start, TILE) * GROUP):
         first_query = queries.start + step // GROUP * TILE
         stage = wait_until_filled(queries.ring, step)
@@ -143,6 +164,9 @@ def _consume(queries: _Queries, keys: _Keys, CONSUMER: gl.constexpr, HEADS: gl.c
         if first_query <= first_key:
             is_seen = first_key + row_indices(SCORES) <= first_query + column_indices(TILE, SCORES)
             weights = gl.where(is_seen, weights, 0.0)
+        if reader_ends_ptr is not None:  # noqa: SIM102  (this condition is settled when the kernel is compiled)
+            if first_query + TILE > keys.first_reader_end:
+                weights = gl.where(column_indices(TILE, SCORES) < reader_ends - first_query, weights, 0.0)
         grad_weights = warpgroup_mma_wait(deps=[grad_weights])
         delta = queries.delta.index(stage).load(BY_QUERY)
         grad_scores = (weights * (grad_weights - delta[None, :])).to(gl.bfloat16)
@@ -176,6 +200,8 @@ def hopper_key_value_gradient_kernel(
     keys_ptr: gl.tensor,
     grad_scores_ptr: gl.tensor,
     starts_ptr: gl.tensor,
+    reader_ends_ptr: gl.tensor,
+    block_ends_ptr: gl.tensor,
     row_count: gl.tensor,
     score_rows: gl.tensor,
     band_start: gl.tensor,
@@ -206,6 +232,19 @@ def hopper_key_value_gradient_kernel(
     if first_query >= length:
         return
 
+    first_reader_end = length
+    last_reader_end = length
+    if reader_ends_ptr is not None:
+        positions = first_key + gl.arange(0, CONSUMERS * TILE, _VECTOR)
+        reader_ends = _load_reader_ends(reader_ends_ptr, positions, sequence_start.to(gl.int32), length=length)
+        first_reader_end = gl.min(reader_ends, axis=0)
+        last_reader_end = gl.max(reader_ends, axis=0)
+        sequence_count = gl.num_programs(0) // KV_HEADS
+        for consumer in gl.static_range(CONSUMERS):
+            gl.store(block_ends_ptr + (first_block + consumer) * sequence_count + sequence, last_reader_end)
+    if first_query >= last_reader_end:
+        return
+
     first_head = kv_head * GROUP
     kv_offset = ((sequence_start + first_key) * KV_HEADS + kv_head) * HEAD_SIZE
     score_row = score_row_of_position_0(sequence, sequence_start, span_start=span_start, span_end=span_end)
@@ -216,6 +255,8 @@ def hopper_key_value_gradient_kernel(
         transposer=gl.allocate_shared_memory(gl.bfloat16, [CONSUMERS, TILE, TILE], SHARED),
         first_position=first_key,
         length=length,
+        sequence_start=sequence_start.to(gl.int32),
+        first_reader_end=first_reader_end,
         scale=scale,
         grad_keys_ptr=grad_keys_ptr + kv_offset,
         grad_values_ptr=grad_values_ptr + kv_offset,
@@ -236,7 +277,7 @@ def hopper_key_value_gradient_kernel(
         log_sum=gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], _SHARED_VECTOR),
         delta=gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], _SHARED_VECTOR),
         start=first_query,
-        end=gl.minimum(length, span_end),
+        end=gl.minimum(last_reader_end, span_end),
     )
     offset = (sequence_start * HEADS + first_head) * HEAD_SIZE
     statistics_ptr += first_head * 2 * row_count + sequence_start
@@ -244,8 +285,8 @@ def hopper_key_value_gradient_kernel(
 
     gl.warp_specialize(
         [
-            (_consume, (queries, keys, gl.constexpr(0), HEADS, GROUP)),
-            (_consume, (queries, keys, gl.constexpr(1), HEADS, GROUP)),
+            (_consume, (queries, keys, reader_ends_ptr, gl.constexpr(0), HEADS, GROUP)),
+            (_consume, (queries, keys, reader_ends_ptr, gl.constexpr(1), HEADS, GROUP)),
             (_produce, (queries, queries_ptr + offset, grad_ptr + offset, statistics_ptr, row_count, HEADS, GROUP)),
         ],
         # The first function runs in the program's own warps, with the registers that the other two leave.

@@ -2,6 +2,9 @@
 
 It holds one rectangle of each sequence's scores: a *band* of keys, by a *span* of queries. Its shape is
 [key blocks of the band, heads, score rows, keys of a block], and it is filled from the diagonal down.
+
+In a prefix tree, a block of keys is filled only down to its last reader. A second buffer, the *block ends*, then holds
+the position after that reader, as int32 [key blocks of the band, sequences].
 """
 
 import triton

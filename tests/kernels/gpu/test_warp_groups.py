@@ -7,6 +7,7 @@ import torch
 
 from samebits.kernels import select
 from samebits.kernels.records import Sequences
+from samebits.prefix_tree import PrefixTree
 
 pytestmark = pytest.mark.gpu
 
@@ -54,20 +55,23 @@ def test_the_forward_pass_has_the_plain_kernels_bits(gpu, heads, kv_heads, cache
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (3, 1)])
 @pytest.mark.parametrize(("band_keys", "span_queries"), [(2048, 16384), (128, 256)])
+@pytest.mark.parametrize("shared_lengths", [[0] * len(LENGTHS), [0, 0, 140, 9, 0, 30, 100]], ids=["plain", "trees"])
 def test_the_gradients_repeat_and_agree_with_the_plain_kernels(
-    gpu, heads, kv_heads, band_keys, span_queries, monkeypatch
+    gpu, heads, kv_heads, band_keys, span_queries, shared_lengths, monkeypatch
 ):
     monkeypatch.setattr("samebits.kernels.gpu.attention_backward._BAND_KEYS", band_keys)
     monkeypatch.setattr("samebits.kernels.gpu.attention_backward._SPAN_QUERIES", span_queries)
-    sequences = Sequences.packed(LENGTHS, gpu.device)
-    queries = random_heads(sum(LENGTHS), heads)
-    keys = random_heads(sum(LENGTHS), kv_heads)
-    values = random_heads(sum(LENGTHS), kv_heads)
+    tree = PrefixTree(LENGTHS, shared_lengths, gpu.device)
+    queries = random_heads(tree.row_count, heads)
+    keys = random_heads(tree.row_count, kv_heads)
+    values = random_heads(tree.row_count, kv_heads)
     grad = torch.randn_like(queries)
-    out, log_sum = gpu.attend(queries, keys, values, sequences)
+    out, log_sum = gpu.attend(queries, keys, values, tree.sequences)
+    reader_ends = tree.reader_ends if tree.forks else None
 
     def gradients():
-        return gpu.attend_backward(grad, (queries, keys, values), out, log_sum, sequences)
+        torch.full((1 << 28,), torch.nan, device="cuda")  # Later buffers get this memory, so a stray read shows.
+        return gpu.attend_backward(grad, (queries, keys, values), out, log_sum, tree.whole_trees, reader_ends)
 
     first = gradients()
     for _ in range(20):
