@@ -9,11 +9,12 @@ from __future__ import annotations
 import importlib.util
 import json
 import sys
+from collections.abc import Sequence
 
 import peft
 import torch
 import transformers
-from common import HAS_GPU, LORA_RANK, TOKEN_BUDGET, median_seconds, steady_seconds
+from common import HAS_GPU, LORA_RANK, TOKEN_BUDGET, elapsed_seconds, steady_seconds
 from peer_jobs import Job
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -116,8 +117,8 @@ def time_job(model: peft.PeftModel, job: Job) -> float:
     tokens = torch.randint(model.config.vocab_size, (job.sequences, job.length), device=DEVICE)
     micro_batches = tokens.split(max(1, TOKEN_BUDGET // job.length))
 
-    def run() -> None:
-        for micro_batch in micro_batches:
+    def run(batches: Sequence[torch.Tensor] = micro_batches) -> None:
+        for micro_batch in batches:
             train_step(model, micro_batch, prompt_length=job.prompt_length)
         if job.with_optimizer:
             optimizer.step()
@@ -125,9 +126,10 @@ def time_job(model: peft.PeftModel, job: Job) -> float:
             trained[0].sum().item()  # waits for a GPU
 
     with sdpa_kernel(ATTENTION_KERNELS, set_priority=True):
-        if job.with_optimizer:
-            return median_seconds(run, repeats=1, warm_ups=1)
-        return steady_seconds(run)
+        if not job.with_optimizer:
+            return steady_seconds(run)
+        run(micro_batches[:2])  # compiles kernels, and makes the gradients and the optimizer's state
+        return elapsed_seconds(run)
 
 
 def main() -> None:

@@ -148,6 +148,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--peers", nargs="*", choices=peer_jobs.PEERS, default=default_peers, help="the trainer's peers"
     )
+    parser.add_argument("--model", help="a model's name or folder, in place of the default one")
     parser.add_argument("--geometry", choices=geometries.GEOMETRIES, default="qwen3-8b", help="on a GPU")
     parser.add_argument("--layers", type=int, help="fewer than the geometry's, so that three servers fit one GPU")
     return parser.parse_args()
@@ -158,10 +159,10 @@ def main() -> None:
     device = torch.cuda.get_device_name() if HAS_GPU else f"{torch.get_num_threads()} {platform.machine()} cores"
     print(device, "torch", torch.__version__)
     with Stack() as stack:
-        if HAS_GPU:
+        if HAS_GPU and not arguments.model:
             model = geometries.write(stack.folder / "model", arguments.geometry, layers=arguments.layers)
         else:
-            model = model_folder(CPU_MODEL)
+            model = model_folder(arguments.model or CPU_MODEL)
         torch.cuda.empty_cache()
         print("| Work | samebits | Peer | Ratio |\n|---|---|---|---|")
         comparisons = measure(model, arguments.parts)
