@@ -17,6 +17,7 @@ from trainer_service.rpc.trainer import TrainerService
 from trainer_service.sessions import state_folder
 from trainer_service.sessions.samplers import Samplers
 from trainer_service.sessions.trainer import Trainer
+from trainer_service.sessions.warm_up import warm_up
 from trainer_service.settings import TrainerSettings
 from trainer_service.worker.engine import Engine
 
@@ -49,6 +50,7 @@ async def _serve(trainer: Trainer, ranks: Ranks[Engine], settings: TrainerSettin
 
         tinker_server = TinkerServer(trainer, settings, port=settings.tinker_port)
     async with rank_process.leading(ranks, heartbeat), trainer.running():
+        await warm_up(ranks)
         await server.serve("trainer", settings, services, front_end=tinker_server)
 
 

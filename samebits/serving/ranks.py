@@ -66,6 +66,10 @@ class Worker:
 
     def recover(self, operation: str) -> None:
         """Free what an operation that was given up has left behind."""
+        self.release_memory({})
+
+    def release_memory(self, tensors: Tensors) -> None:
+        """Give the device back the memory that torch keeps for later."""
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -29,6 +29,7 @@ from tests.trainer_service.helpers import ON_GPU, flat
 from trainer_service.objectives import metrics
 from trainer_service.parallel.layout import Layout
 from trainer_service.parameters.config import VALUE_HEAD
+from trainer_service.sessions import warm_up
 from trainer_service.sessions.details import SessionDetails
 from trainer_service.sessions.provenance import Present
 from trainer_service.sessions.records import Datum, HiddenStates, RecordedSupport, SampledSpan, Work
@@ -90,7 +91,7 @@ class LocalTrainer:
     def __init__(self, folder, kernels):
         layout = Layout.checked(ranks=1, pp=1, cp=1, head_shards=1)
         self.engine = Engine(Program(str(folder), kernels), layout, teachers={}, token_budget=1024)
-        self._ranks = Ranks(self.engine, hang_seconds=3600)
+        self.ranks = Ranks(self.engine, hang_seconds=3600)
 
     def together(self, data, loss="cross_entropy", **settings):
         return asyncio.run(self._train([data], loss, **settings))
@@ -109,7 +110,7 @@ class LocalTrainer:
             config = replace(config.starting_from(adapter), value_head=True)
             weights, _ = adapter.message()
             weights[f"{VALUE_HEAD}.lora_B"] = hashed("value head", [1, 4], spread=1, dtype=torch.float32)
-        session = Session("test", config, self._ranks, SessionDetails())
+        session = Session("test", config, self.ranks, SessionDetails())
         await session.open(weights, step=0)
         return session
 
@@ -325,3 +326,14 @@ def test_a_call_without_any_advantage_still_leads_to_a_step(trainer_of):
     outcome = trainer_of("qwen3").together(data, "ppo")
     assert outcome.metrics["tokens:sum"] == 60
     assert not flat(outcome.gradients).any()
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", full("deepseek"), full("glm")])
+def test_the_warm_up_trains_plain_sequences_and_trees_and_leaves_no_session(trainer_of, family, monkeypatch):
+    trainer = trainer_of(family)
+    monkeypatch.setattr(trainer.engine, "token_budget", 120)
+    run = Mock(wraps=trainer.engine.run)
+    monkeypatch.setattr(trainer.engine, "run", run)
+    asyncio.run(warm_up.train_once(trainer.ranks))
+    assert {"0/shared_lengths" in call.args[0] for call in run.call_args_list} == {False, True}
+    assert not trainer.engine._sessions
