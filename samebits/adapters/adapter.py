@@ -91,6 +91,10 @@ class Adapter:
 
     def to_bytes(self, base_model: str) -> bytes:
         """Return the content of adapter_model.safetensors, with the config in its metadata."""
+        return b"".join(self.file_parts(base_model))
+
+    def file_parts(self, base_model: str) -> list[memoryview]:
+        """Return that content in parts, most of which are views of the weights."""
         return packed(peft_tensors(self.weights, self.base_class), self.config(base_model), version=self.format_version)
 
     def matmuls(self, model: LanguageModel, device: torch.device) -> dict[str, LoraTerm]:

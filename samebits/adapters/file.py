@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -16,6 +18,7 @@ DIGEST = re.compile("[0-9a-f]{32}")  # the form of an adapter's name
 # Version 2 adds ranks and alphas for single modules, and LoRA on routers. A file has the oldest version that holds it.
 _READABLE_VERSIONS = ("1", "2")
 _HEADER_LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
+_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.float8_e4m3fn: "F8_E4M3"}
 
 
 class AdapterFile(NamedTuple):
@@ -23,10 +26,25 @@ class AdapterFile(NamedTuple):
     config: str  # the text of adapter_config.json; empty in a file that PEFT wrote
 
 
-def packed(tensors: dict[str, Tensor], config: str, version: int = 1) -> bytes:
-    """Return the file with these tensors, and with the text of adapter_config.json in its metadata."""
-    metadata = {"format": "pt", "samebits_version": str(version), "adapter_config": config}
-    return safetensors.torch.save(tensors, metadata)
+def packed(tensors: Mapping[str, Tensor], config: str, version: int = 1) -> list[memoryview]:
+    """Return the parts of the file with these tensors, and with the text of adapter_config.json in its metadata.
+
+    The parts are the header, and then each tensor's own memory. The safetensors library would copy all of that twice.
+    """
+    header: dict[str, object] = {
+        "__metadata__": {"format": "pt", "samebits_version": str(version), "adapter_config": config}
+    }
+    parts = []
+    start = 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # so that each is aligned
+        tensor = tensors[name]
+        end = start + tensor.nbytes
+        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+        parts.append(tensor.flatten().view(torch.uint8).numpy().data)
+        start = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _HEADER_LENGTH_BYTES)
+    return [memoryview(len(text).to_bytes(_HEADER_LENGTH_BYTES, "little") + text), *parts]
 
 
 def unpacked(weights: bytes | Path) -> AdapterFile:

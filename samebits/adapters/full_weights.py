@@ -67,6 +67,10 @@ class FullWeights:
 
     def to_bytes(self, base_model: str) -> bytes:
         """Return the content of adapter_model.safetensors, in which codes have their FP8 type."""
+        return b"".join(self.file_parts(base_model))
+
+    def file_parts(self, base_model: str) -> list[memoryview]:
+        """Return that content in parts, which are views of the weights."""
         tensors = {
             name: tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
             for name, tensor in flattened(self.matrices).items()

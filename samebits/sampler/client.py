@@ -35,10 +35,11 @@ def _error_message(response: httpx.Response) -> str:
         return response.text[:_MAX_QUOTED_CHARACTERS] or response.reason_phrase
 
 
-async def _in_chunks(data: bytes) -> AsyncIterator[bytes]:
+async def _in_chunks(parts: Sequence[bytes | memoryview]) -> AsyncIterator[memoryview]:
     """Stream an upload. Sent whole, it would be copied whole in each layer below."""
-    for start in range(0, len(data), _UPLOAD_CHUNK_BYTES):
-        yield data[start : start + _UPLOAD_CHUNK_BYTES]
+    for part in parts:
+        for start in range(0, len(part), _UPLOAD_CHUNK_BYTES):
+            yield memoryview(part)[start : start + _UPLOAD_CHUNK_BYTES]
 
 
 class SamplerClient:
@@ -92,9 +93,9 @@ class SamplerClient:
         response = await self.request(method, path, admin=admin, **content)
         return self._decode(response)
 
-    async def upload(self, digest: str, data: bytes) -> bool:
-        """Send the bytes from `Adapter.to_bytes`. Return once the adapter serves, with whether it did before."""
-        answer = await self.json("PUT", ADAPTER_ROUTE.format(digest=digest), admin=True, content=_in_chunks(data))
+    async def upload(self, digest: str, *parts: bytes | memoryview) -> bool:
+        """Send an adapter's file, whole or in parts. Return once the adapter serves, with whether it did before."""
+        answer = await self.json("PUT", ADAPTER_ROUTE.format(digest=digest), admin=True, content=_in_chunks(parts))
         self._upload_count += 1
         return answer["was_loaded"]
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from samebits import adapters
@@ -11,7 +11,7 @@ from samebits.adapters.adapter import Version
 from samebits.adapters.file import DIGEST
 from samebits.errors import DamagedError, InvalidInputError, NotFoundError
 from samebits.program import Program
-from samebits.serving.files import write_atomically
+from samebits.serving.files import make_folders, put_in_place, write_partial
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 
 
@@ -42,15 +42,25 @@ class AdapterStore:
         files.sort(key=lambda path: path.lstat().st_mtime)
         self._digests = OrderedDict.fromkeys(path.stem for path in files)  # the least recently used first
 
-    def put(self, digest: str, data: bytes, claim: Callable[[], object] | None = None, *, durable: bool = False) -> str:
-        """Store the bytes from `Adapter.to_bytes`, and return their digest. With `durable` they survive a power cut.
+    def put(self, digest: str, data: bytes) -> str:
+        """Store the bytes from `Adapter.to_bytes`, and return their digest."""
+        self.add(digest, self.write([data]))
+        return digest
 
-        `claim` makes `pinned` or `held` name the adapter. It runs once the file is written, before any eviction.
+    def write(self, parts: Iterable[bytes | memoryview]) -> Path:
+        """Write an adapter's file, which is no part of the store yet. The caller must `add` it or delete it."""
+        make_folders(self._folder)
+        return write_partial(self._folder, parts)
+
+    def add(self, digest: str, file: Path, claim: Callable[[], object] | None = None, *, durable: bool = False) -> None:
+        """Take a file from `write` into the store. With `durable` it survives a power cut.
+
+        `claim` makes `pinned` or `held` name the adapter. It runs once the file is in place, before any eviction.
         """
         path = self._path(digest)
         with self._write_lock:
             # A file that is already here may be pinned, so its replacement must be as durable.
-            write_atomically(path, data, durable=durable or path.exists())
+            put_in_place(file, path, durable=durable or path.exists())
             with self._order_lock:
                 self._digests[digest] = None
                 self._digests.move_to_end(digest)
@@ -58,7 +68,6 @@ class AdapterStore:
                 claim()
             with contextlib.suppress(OSError):  # the adapter is stored, and the next one evicts what this could not
                 self._evict()
-        return digest
 
     def use(self, digest: str) -> None:
         """Check that the adapter is here, and mark it as recently used."""

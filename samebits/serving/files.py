@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 PARTIAL = ".partial"  # the suffix of a file that is still being written
@@ -16,25 +17,44 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
-    """Write a file, and make its folders if need be. With `durable`, it survives a power cut once this returns."""
-    new_folders = [folder for folder in path.parents if not folder.exists()]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial_path = tempfile.mkstemp(suffix=PARTIAL, prefix=".", dir=path.parent)
+def write_partial(folder: Path, parts: Iterable[bytes | memoryview]) -> Path:
+    """Write a file under a hidden name of its own, for `put_in_place`."""
+    descriptor, name = tempfile.mkstemp(suffix=PARTIAL, prefix=".", dir=folder)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(descriptor)
-        os.replace(partial_path, path)
+            file.writelines(parts)
     except BaseException:
-        Path(partial_path).unlink(missing_ok=True)
+        os.unlink(name)
+        raise
+    return Path(name)
+
+
+def put_in_place(partial: Path, path: Path, *, durable: bool) -> None:
+    """Give a finished file its name, or else delete it. With `durable`, it survives a power cut once this returns."""
+    try:
+        if durable:
+            with partial.open("rb") as file:
+                os.fsync(file)
+        os.replace(partial, path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
         raise
     if durable:
-        folders_with_new_names = {entry.parent for entry in (path, *new_folders)}
-        for folder in folders_with_new_names:
-            sync_folder(folder)
+        sync_folder(path.parent)
+
+
+def make_folders(folder: Path) -> None:
+    """Make a folder and its parents, if need be, so that they survive a power cut."""
+    new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for new_folder in new_folders:
+        sync_folder(new_folder.parent)
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Write a file, and make its folders if need be. With `durable`, it survives a power cut once this returns."""
+    make_folders(path.parent)
+    put_in_place(write_partial(path.parent, [data]), path, durable=durable)
 
 
 def link_or_copy(source: Path, path: Path) -> None:

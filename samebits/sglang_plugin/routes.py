@@ -8,9 +8,11 @@ from __future__ import annotations
 import asyncio
 import importlib.util
 import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.io_struct import LoadLoRAAdapterReqInput, UnloadLoRAAdapterReqInput
@@ -21,6 +23,7 @@ from starlette.routing import Route
 
 from samebits.adapters.file import DIGEST
 from samebits.sampler.protocol import ADAPTER_ROUTE
+from samebits.serving.files import PARTIAL
 from samebits.sglang_plugin import SPOOL
 
 if TYPE_CHECKING:
@@ -53,6 +56,15 @@ def _bad_request(message: str) -> Response:
     return JSONResponse({"error": {"message": message}}, status_code=HTTPStatus.BAD_REQUEST)
 
 
+async def _receive(request: Request, file: IO[bytes]) -> None:
+    """Write a request's body to a file. A thread writes each chunk while the next ones arrive."""
+    with ThreadPoolExecutor(max_workers=1) as writer:
+        writes = [writer.submit(file.write, chunk) async for chunk in request.stream()]
+        await asyncio.wrap_future(writer.submit(file.flush))
+    for write in writes:
+        write.result()  # raises the error of a full disk
+
+
 class _AdapterRoute:
     """Loads, unloads and looks up adapters by digest. An upload goes to a file, which SGLang's scheduler then reads.
 
@@ -69,27 +81,28 @@ class _AdapterRoute:
         if not DIGEST.fullmatch(digest):
             return _bad_request("an adapter's digest is 32 hexadecimal digits")
         manager: TokenizerManager = http_server._global_state.tokenizer_manager
-        chunks = [chunk async for chunk in request.stream()]  # before the lock, so that a slow sender blocks no one
 
-        async with self._lock:
-            was_loaded = digest in manager.lora_registry.get_all_adapters()
-            if request.method == "HEAD":
-                return Response(status_code=HTTPStatus.OK if was_loaded else HTTPStatus.NOT_FOUND)
-            error = ""
-            if request.method == "PUT" and not was_loaded:
-                error = await self._load(manager, digest, chunks)
-            elif request.method == "DELETE" and was_loaded:
-                error = await self._unload(manager, digest)
-            self._forget_unloaded(manager)
+        with tempfile.NamedTemporaryFile(dir=self._spool, suffix=PARTIAL) as upload:
+            await _receive(request, upload)  # before the lock, so that a slow sender blocks no one
+            async with self._lock:
+                was_loaded = digest in manager.lora_registry.get_all_adapters()
+                error = ""
+                if request.method == "PUT" and not was_loaded:
+                    error = await self._load(manager, digest, upload=Path(upload.name))
+                elif request.method == "DELETE" and was_loaded:
+                    error = await self._unload(manager, digest)
+                await self._forget_unloaded(manager)
+        if request.method == "HEAD":
+            return Response(status_code=HTTPStatus.OK if was_loaded else HTTPStatus.NOT_FOUND)
         if error:
             return _bad_request(error)
         return JSONResponse({"adapter_digest": digest, "was_loaded": was_loaded})
 
-    async def _load(self, manager: TokenizerManager, digest: str, chunks: list[bytes]) -> str:
+    async def _load(self, manager: TokenizerManager, digest: str, upload: Path) -> str:
         """Return the scheduler's reason for refusing the adapter, if it has one."""
         path = self._spool / digest
-        with path.open("wb") as file:
-            await asyncio.to_thread(file.writelines, chunks)
+        path.unlink(missing_ok=True)
+        path.hardlink_to(upload)
         result = await manager.load_lora_adapter(LoadLoRAAdapterReqInput(lora_name=digest, lora_path=str(path)))
         return result.error_message
 
@@ -97,13 +110,13 @@ class _AdapterRoute:
         result = await manager.unload_lora_adapter(UnloadLoRAAdapterReqInput(lora_name=digest))
         return result.error_message
 
-    def _forget_unloaded(self, manager: TokenizerManager) -> None:
+    async def _forget_unloaded(self, manager: TokenizerManager) -> None:
         """Delete the files of unloaded adapters, and SGLang's notes of them, from which it would load them again."""
         loaded = manager.lora_registry.get_all_adapters()
         for path in self._spool.iterdir():
-            if path.name not in loaded:
+            if path.name not in loaded and path.suffix != PARTIAL:
                 manager.lora_ref_cache.pop(path.name, None)
-                path.unlink()
+                await asyncio.to_thread(path.unlink)
 
 
 async def _refuse(request: Request) -> Response:

@@ -48,9 +48,9 @@ class Samplers:
                     probes[sampler] = asyncio.create_task(sampler.probe(self._settings.sampler_timeout))
             await asyncio.sleep(_WATCH_SECONDS)
 
-    async def publish(self, digest: str, data: bytes) -> None:
+    async def publish(self, digest: str, parts: Sequence[memoryview]) -> None:
         """Return once the adapter serves on every sampler that is up. The others get it when they are next used."""
-        await self._on_each(await self._all(), lambda client: client.upload(digest, data))
+        await self._on_each(await self._all(), lambda client: client.upload(digest, *parts))
 
     async def serving(self, digest: str, read_adapter: Callable[[str], bytes]) -> list[str]:
         """Send the adapter to the samplers that lack it. Return the URLs of those that have it, least busy first."""

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -132,9 +132,19 @@ class Tenant:
         return _ClosingCall(session_id, call_id) in self._closing_calls
 
     async def store_published(
-        self, session: Session, *, digest: str, data: bytes, path: str, details: CheckpointDetails
+        self,
+        session: Session,
+        *,
+        digest: str,
+        parts: Sequence[memoryview],
+        path: str,
+        details: CheckpointDetails,
+        serving: Awaitable[None],
     ) -> None:
-        """Keep an adapter as the session's latest and, if there is a `path`, as that named export."""
+        """Keep an adapter as the session's latest and, if there is a `path`, as that named export.
+
+        Its file is written while `serving` sends it to the samplers. If that fails, nothing is kept.
+        """
         recovery = self.recovery(session)
 
         def claim() -> None:
@@ -142,7 +152,14 @@ class Tenant:
                 self.checkpoints.name_export(path, session.step, digest, session.labels(details))
             recovery.record.published_digest = digest
 
-        await asyncio.to_thread(self.adapters.put, digest, data, claim=claim, durable=bool(path))
+        writing = asyncio.create_task(asyncio.to_thread(self.adapters.write, parts))
+        try:
+            await serving
+        except BaseException:
+            with contextlib.suppress(OSError):
+                (await writing).unlink()
+            raise
+        await asyncio.to_thread(self.adapters.add, digest, await writing, claim=claim, durable=bool(path))
         self.published_steps[digest] = session.step
         await recovery.store_record()
 

@@ -221,14 +221,19 @@ class Trainer:
                 path = paths.path_of(session.id, kind=kind, name=name)
                 tenant.checkpoints.check_free(path)
             adapter = await session.export()
-            data = await asyncio.to_thread(adapter.to_bytes, self.program.name)
-            try:
-                if kind == paths.SAMPLER:
-                    await self._samplers.publish(adapter.digest, data)
-            except UnavailableError:
-                if not name:  # A named export is saved all the same, and a sampler gets it when a request needs it.
-                    raise
-            await tenant.store_published(session, digest=adapter.digest, data=data, path=path, details=details)
+            parts = await asyncio.to_thread(adapter.file_parts, self.program.name)
+
+            async def serve() -> None:
+                try:
+                    if kind == paths.SAMPLER:
+                        await self._samplers.publish(adapter.digest, parts)
+                except UnavailableError:
+                    if not name:  # A named export is saved all the same, and a sampler gets it when it needs it.
+                        raise
+
+            await tenant.store_published(
+                session, digest=adapter.digest, parts=parts, path=path, details=details, serving=serve()
+            )
             return Published(adapter_digest=adapter.digest, path=path, step=session.step)
 
         return await self._in_turn(call, publish, kind="PublishRequest")

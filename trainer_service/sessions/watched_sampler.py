@@ -16,9 +16,9 @@ _log = logging.getLogger(__name__)
 class _TrainersClient(SamplerClient):
     """The trainer sends only adapters that it has checked, so a refusal of one is not the caller's fault."""
 
-    async def upload(self, digest: str, data: bytes) -> bool:
+    async def upload(self, digest: str, *parts: bytes | memoryview) -> bool:
         try:
-            return await super().upload(digest, data)
+            return await super().upload(digest, *parts)
         except InvalidInputError as error:
             raise PreconditionError(f"{self.public_url} cannot serve the adapter {digest}: {error}") from error
 

@@ -19,7 +19,7 @@ from samebits.adapters.peft_format.options import MERGE_REMEDY, Options
 from samebits.distributed.group import cut
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.layers.linear import TargetModule
-from samebits.loading.digests import tensor_digest
+from samebits.loading.digests import in_threads, tensor_digest
 from samebits.loading.tensor_files import text_name
 from samebits.program import Program
 
@@ -275,20 +275,22 @@ def read_weights(tensors: Mapping[str, Tensor], options: Options, program: Progr
     _check_modules_to_save(options, list(tensors))
     modules = _saved_modules(tensors, program)
 
-    # By target module, then by its outputs, and then by expert.
-    found: dict[str, dict[range, dict[int | None, LoraWeights]]] = defaultdict(lambda: defaultdict(dict))
+    placements = {}
     for saved in modules.values():
         name = _text_model_name(saved, program)
         if _UNADAPTED.search(name):
             _check_is_zero({f"{saved.name}.{kind}": tensor for kind, tensor in saved.tensors.items()})
-            continue
-        placement = _placement(name, saved, modules=modules, options=options, program=program)
+        else:
+            placements[saved.name] = _placement(name, saved, modules=modules, options=options, program=program)
+    saved_weights = in_threads(lambda name: _weights(modules[name], placements[name], options), placements)
+
+    # By target module, then by its outputs, and then by expert.
+    found: dict[str, dict[range, dict[int | None, LoraWeights]]] = defaultdict(lambda: defaultdict(dict))
+    for name, placement in placements.items():
         by_expert = found[placement.target.name][placement.outputs]
         if placement.expert in by_expert:
-            raise InvalidInputError(
-                f"the adapter has LoRA weights for {placement.target.name} twice, once as {saved.name}"
-            )
-        by_expert[placement.expert] = _weights(saved, placement, options)
+            raise InvalidInputError(f"the adapter has LoRA weights for {placement.target.name} twice, once as {name}")
+        by_expert[placement.expert] = saved_weights[name]
     if not found:
         raise InvalidInputError("the adapter has no LoRA weights that can change the logprob of a text")
 
