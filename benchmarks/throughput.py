@@ -42,9 +42,11 @@ def sglang_flags() -> list[object]:
     return flags
 
 
-def start_trainer(stack: Stack, model: Path, sampler: Server | None) -> Server:
+def start_trainer(stack: Stack, model: Path, sampler: Server | None, *, cold: bool = False) -> Server:
+    """A `cold` trainer finds none of Triton's kernels on disk, as on a new machine."""
     sampler_flags = ["--sampler", sampler.url] if sampler else []
-    return stack.start("trainer", model, *sampler_flags, "--token-budget", TOKEN_BUDGET)
+    env = {"TRITON_CACHE_DIR": str(stack.folder / "triton")} if cold else None
+    return stack.start("trainer", model, *sampler_flags, "--token-budget", TOKEN_BUDGET, env=env)
 
 
 def start_stock_sglang(stack: Stack, model: Path) -> Server | None:
@@ -96,7 +98,7 @@ def measure_together(model: Path, parts: Sequence[str]) -> list[Comparison]:
         needs_sampler = not PARTS_WITHOUT_A_SAMPLER.issuperset(parts)
         has_sampling_part = any(part in sampling.PARTS for part in parts)
         sampler = stack.start("sampler", model, "--", *sglang_flags()) if needs_sampler else None
-        trainer = start_trainer(stack, model, sampler)
+        trainer = start_trainer(stack, model, sampler, cold="start" in parts)
         stock = start_stock_sglang(stack, model) if has_sampling_part or "step" in parts else None
         our_servers = [sampler, trainer] if sampler else [trainer]
         wait_for(*our_servers)

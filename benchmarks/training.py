@@ -86,8 +86,9 @@ def _step_seconds(sessions: Sequence[TrainingClient], data: list[Datum], loss: s
 def measure_first_call(trainer: Server) -> None:
     """Print how much longer a trainer's first training call takes than a later one. The trainer must be unused."""
     session = new_session(trainer)
-    first, later = (_step_seconds([session], _supervised_data(SEQUENCES)) for _ in range(2))
+    first, later = (_step_seconds([session], _ragged_rl_data(2 * TOKENS), "importance_sampling") for _ in range(2))
     print(f"the first training call after the start, beyond a later one: {first - later:.1f} s")
+    print(*(line for line in trainer.log.read_text().splitlines() if "warm-up" in line))
     session.close()
 
 

@@ -50,7 +50,7 @@ def _calls(rows: int, vocabulary: int) -> list[Work]:
     def group(length: int, sampling: SamplingParams) -> list[Datum]:
         prompt = rng.integers(vocabulary, size=length + 1)
         span = SampledSpan(start=length, end=2 * length, sampling=sampling)
-        fields = {"advantages": np.ones(2 * length), "logprobs": np.zeros(2 * length)}
+        fields = {"advantages": [1.0] * (2 * length), "logprobs": [0.0] * (2 * length)}
         rollouts = [np.concatenate([prompt, rng.integers(vocabulary, size=length)]) for _ in range(_GROUP_SIZE)]
         return [
             Datum(input_tokens=tokens[:-1], target_tokens=tokens[1:], fields=fields, sampled_spans=[span])
