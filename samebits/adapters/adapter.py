@@ -18,8 +18,15 @@ from samebits.distributed.group import cut
 from samebits.kernels.records import LoraTerm
 from samebits.layers.linear import TargetModule, is_router
 from samebits.loading.checkpoint import json_digest
-from samebits.loading.digests import in_threads, tensor_digest
+from samebits.loading.digests import host_digests
 from samebits.models.base import LanguageModel
+
+
+def adapter_digest(scales: Mapping[str, float], tensor_digests: Mapping[str, list[str]]) -> str:
+    """Return an adapter's digest, from each target module's scale and the digests of its lora_a and lora_b."""
+    distinct_scales = set(scales.values())
+    stated_scales = distinct_scales.pop() if len(distinct_scales) == 1 else scales
+    return json_digest([stated_scales, tensor_digests])
 
 
 @dataclass(frozen=True)
@@ -58,15 +65,10 @@ class Adapter:
     @cached_property
     def digest(self) -> str:
         """Names the arithmetic, not the file: tensor order, stored precision and other settings do not change it."""
-
-        def module_digests(module: str) -> list[str]:
-            weights = self.weights[module]
-            return [tensor_digest(weights.lora_a), tensor_digest(weights.lora_b)]
-
-        tensor_digests = in_threads(module_digests, self.weights)
-        distinct_scales = set(self.scales.values())
-        scales = distinct_scales.pop() if len(distinct_scales) == 1 else self.scales
-        return json_digest([scales, tensor_digests])
+        a_digests = host_digests({module: weights.lora_a for module, weights in self.weights.items()})
+        b_digests = host_digests({module: weights.lora_b for module, weights in self.weights.items()})
+        tensor_digests = {module: [a_digests[module], b_digests[module]] for module in self.weights}
+        return adapter_digest(self.scales, tensor_digests)
 
     @property
     def format_version(self) -> int:

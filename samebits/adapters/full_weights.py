@@ -42,6 +42,11 @@ def flattened(matrices: Mapping[str, Matrix]) -> dict[str, Tensor]:
     return tensors
 
 
+def full_weights_digest(tensor_digests: Mapping[str, str]) -> str:
+    """Return the digest of a version of full weights, from that of each of its matrices."""
+    return json_digest([PEFT_TYPE, tensor_digests])
+
+
 @dataclass(frozen=True)
 class FullWeights:
     """One version of some components' weights, on the host."""
@@ -53,7 +58,7 @@ class FullWeights:
     def digest(self) -> str:
         """Names the values, as an adapter's digest does."""
         tensor_digests = in_threads(lambda name: tensor_digest(self.matrices[name]), self.matrices)
-        return json_digest([PEFT_TYPE, tensor_digests])
+        return full_weights_digest(tensor_digests)
 
     def config(self, base_model: str) -> str:
         """Return the text of adapter_config.json."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -18,9 +18,13 @@ _DIGEST_BYTES = 32
 _MAX_THREADS = 16
 
 
+def _new_digest(shape: Sequence[int]) -> "hashlib._Hash":
+    return hashlib.sha256(repr(list(shape)).encode())
+
+
 def values_digest(shape: Sequence[int], read: Callable[[slice], Matrix], dtype: torch.dtype = torch.bfloat16) -> str:
     """Return the SHA-256 of a tensor's shape, and of its values' bytes in `dtype`. `read` gives some of its rows."""
-    digest = hashlib.sha256(repr(list(shape)).encode())
+    digest = _new_digest(shape)
     for rows in pieces(shape, range(shape[0])):
         values = dequantise(read(cut(rows))).detach().to("cpu", dtype)
         digest.update(values.contiguous().view(torch.uint8).numpy().data)
@@ -31,6 +35,21 @@ def values_digest(shape: Sequence[int], read: Callable[[slice], Matrix], dtype: 
 def tensor_digest(tensor: Matrix) -> str:
     """Return the `values_digest` of a tensor in memory, as bf16."""
     return values_digest(tensor.shape, read=lambda rows: tensor[rows])
+
+
+def host_digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Return the `tensor_digest` of each of many small tensors on the host.
+
+    The threads only hash. Calls to torch would make them queue for the GIL, and take as long as one thread does.
+    """
+    contents = {name: x.bfloat16().contiguous().view(torch.uint8).numpy() for name, x in tensors.items()}
+
+    def digest_of(name: str) -> str:
+        digest = _new_digest(tensors[name].shape)
+        digest.update(contents[name].data)
+        return digest.hexdigest()
+
+    return in_threads(digest_of, tensors)
 
 
 def in_threads(job: Callable[[str], T], names: Collection[str]) -> dict[str, T]:

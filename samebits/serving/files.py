@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 PARTIAL = ".partial"  # the suffix of a file that is still being written
+_COPIED_BYTES = 1 << 20  # at a time
 
 
 def sync_folder(folder: Path) -> None:
@@ -63,7 +64,9 @@ def link_or_copy(source: Path, path: Path) -> None:
     try:
         os.link(source, link)
     except OSError:
-        write_atomically(path, source.read_bytes())
+        with source.open("rb") as file:
+            copy = write_partial(path.parent, iter(lambda: file.read(_COPIED_BYTES), b""))
+        put_in_place(copy, path, durable=True)
         return
     try:
         os.replace(link, path)

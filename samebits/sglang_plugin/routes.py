@@ -23,7 +23,6 @@ from starlette.routing import Route
 
 from samebits.adapters.file import DIGEST
 from samebits.sampler.protocol import ADAPTER_ROUTE
-from samebits.serving.files import PARTIAL
 from samebits.sglang_plugin import SPOOL
 
 if TYPE_CHECKING:
@@ -82,7 +81,7 @@ class _AdapterRoute:
             return _bad_request("an adapter's digest is 32 hexadecimal digits")
         manager: TokenizerManager = http_server._global_state.tokenizer_manager
 
-        with tempfile.NamedTemporaryFile(dir=self._spool, suffix=PARTIAL) as upload:
+        with tempfile.NamedTemporaryFile(dir=self._spool) as upload:
             await _receive(request, upload)  # before the lock, so that a slow sender blocks no one
             async with self._lock:
                 was_loaded = digest in manager.lora_registry.get_all_adapters()
@@ -114,7 +113,7 @@ class _AdapterRoute:
         """Delete the files of unloaded adapters, and SGLang's notes of them, from which it would load them again."""
         loaded = manager.lora_registry.get_all_adapters()
         for path in self._spool.iterdir():
-            if path.name not in loaded and path.suffix != PARTIAL:
+            if DIGEST.fullmatch(path.name) and path.name not in loaded:  # Other names are uploads under way.
                 manager.lora_ref_cache.pop(path.name, None)
                 await asyncio.to_thread(path.unlink)
 
