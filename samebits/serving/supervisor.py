@@ -21,6 +21,7 @@ from samebits.serving.settings import ServerSettings
 
 _log = logging.getLogger(__name__)
 _HANDOVER_VARIABLE = "SAMEBITS_RANK_SETTINGS"
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _POLL_SECONDS = 0.1
 _RESTART_WINDOW_SECONDS = 3600
 
@@ -98,6 +99,9 @@ def _start_rank(module: str, handover: Handover, *, rank: int, count: int) -> Ch
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        # Micro-batches differ in size, and fixed segments of GPU memory would be left in pieces that fit none.
+        env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     return Child(["-m", module], env=env)
 
 

@@ -124,6 +124,13 @@ def test_ten_times_the_datums_take_about_ten_times_as_long_to_plan():
     assert seconds(1000) < 30 * seconds(100)
 
 
-def test_a_gpu_shares_only_long_prefixes():
-    assert rows_of(plan(group(0, prompt=256, completion=256), device="cuda")) == [[8 * 512]]
-    assert rows_of(plan(group(0, prompt=4096, completion=512), device="cuda")) == [[4096 + 8 * 512]]
+def test_a_gpu_fills_its_micro_batches_where_that_repeats_few_rows():
+    def rows(device, **lengths):
+        datums = [each for number in range(3) for each in group(number, **lengths)]
+        steps = plan(datums, device=device)
+        assert sorted(index for step in steps for index in step.micro_batches[0].indices) == list(range(24))
+        return rows_of(steps)
+
+    assert rows("cpu", prompt=256, completion=256) == [[2304]] * 3
+    assert rows("cuda", prompt=256, completion=256) == [[4096], [3072]]
+    assert rows("cuda", prompt=1024, completion=150) == [[2224]] * 3

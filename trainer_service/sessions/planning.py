@@ -25,6 +25,10 @@ _RECOMPUTED_COST = 4
 _EXTRA_BUDGETS = 4
 _TOKENS_PER_ROW = 32
 
+# On a GPU, micro-batches under this share of the budget are cut anew, if their rows grow by no more than that factor.
+_FULL_ENOUGH = 0.75
+_MOST_GROWTH = 1.1
+
 
 @dataclass(frozen=True)
 class PlannedMicroBatch:
@@ -138,6 +142,36 @@ class _Planner:
         for members in pack(sizes, min(self.budget, even_share)):
             packed = [ordered[place] for member in members for place in clusters[member].places]
             micro_batches.append(self._micro_batch(packed))
+        if self.prefixes.device == "cuda":
+            return self._refilled(micro_batches, most_rows=min(self.budget, even_share))
+        return micro_batches
+
+    def _refilled(self, micro_batches: list[PlannedMicroBatch], most_rows: int) -> list[PlannedMicroBatch]:
+        """Cut the emptier micro-batches anew, through their clusters, if that leaves fewer and repeats few rows.
+
+        A GPU finishes a half-empty micro-batch before the host has launched the next one.
+        """
+        full = [micro_batch for micro_batch in micro_batches if micro_batch.rows >= _FULL_ENOUGH * most_rows]
+        emptier = [micro_batch for micro_batch in micro_batches if micro_batch.rows < _FULL_ENOUGH * most_rows]
+        ordered = self.prefixes.in_order(index for micro_batch in emptier for index in micro_batch.indices)
+
+        members: list[list[int]] = []
+        rows = 0
+        tokens = 0
+        for index, shared in zip(ordered, self.prefixes.shared_lengths(ordered), strict=True):
+            length = self.prefixes.lengths[index]
+            rows += length - shared
+            tokens += length
+            if not members or max(rows, tokens // _TOKENS_PER_ROW) > most_rows:
+                members.append([])
+                rows = length
+                tokens = length
+            members[-1].append(index)
+
+        refilled = [self._micro_batch(packed) for packed in members]
+        growth = sum(each.rows for each in refilled) / max(1, sum(each.rows for each in emptier))
+        if len(refilled) < len(emptier) and growth <= _MOST_GROWTH:
+            return full + refilled
         return micro_batches
 
     def _micro_batch(self, packed: Sequence[int]) -> PlannedMicroBatch:

@@ -12,7 +12,7 @@ import numpy as np
 from samebits.serving.ranks import Tensors
 
 # A shorter prefix costs more to share than it saves.
-SHORTEST_PREFIXES = {"cpu": 16, "cuda": 16}
+_SHORTEST_PREFIX = 16
 _LEAST_FRACTION = 1 / 16  # of the datum
 
 
@@ -30,7 +30,7 @@ class Prefixes:
     """Compares datums, by their index in the call. If it is not `enabled`, it finds that nothing is shared."""
 
     def __init__(self, datums: Sequence[Tensors], *, device: str, enabled: bool) -> None:
-        self._shortest = SHORTEST_PREFIXES[device]
+        self.device = device
         self.lengths = [len(datum["input_tokens"]) for datum in datums]
         self._contents = [_contents(datum) if enabled else b"" for datum in datums]
 
@@ -57,6 +57,6 @@ class Prefixes:
         shared = [0] * len(ordered)
         for place, (previous, index) in enumerate(pairwise(ordered), start=1):
             common = self.common_length(previous, index)
-            if common >= max(self._shortest, _LEAST_FRACTION * self.lengths[index]):
+            if common >= max(_SHORTEST_PREFIX, _LEAST_FRACTION * self.lengths[index]):
                 shared[place] = common
         return shared
