@@ -1,6 +1,7 @@
 """What the trainer's peer is asked to time. It runs after our servers have stopped, alone on the device."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -45,7 +46,8 @@ def run_peer(model: Path, variant: str, jobs: Sequence[Job]) -> list[Cost]:
     """Return the cost of each job, as far as the peer gets. It may run out of memory."""
     command = [sys.executable, Path(__file__).with_name("peer_trainer.py"), model, variant]
     costs = []
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", **os.environ}  # as our trainer's ranks have
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         for job in jobs:
             print(json.dumps(asdict(job)), file=process.stdin, flush=True)
             printed_seconds = process.stdout.readline()

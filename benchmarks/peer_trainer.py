@@ -96,7 +96,10 @@ def train_step(model: peft.PeftModel, tokens: torch.Tensor, *, prompt_length: in
     As in our trainer, the loss is read while a GPU is still in the backward pass, so that it never idles.
     """
     labels = tokens[:, prompt_length:].contiguous()
-    loss = model(input_ids=tokens, labels=labels, logits_to_keep=labels.shape[1], use_cache=False).loss
+    # The prompt needs no logits. `logits_to_keep` would give Liger's loss a strided tensor, which it refuses.
+    final_norm = model.get_base_model().model.norm
+    with final_norm.register_forward_hook(lambda _norm, _inputs, hidden: hidden[:, prompt_length:].contiguous()):
+        loss = model(input_ids=tokens, labels=labels, use_cache=False).loss
     host_loss = loss.detach().to("cpu", non_blocking=True)
     loss_arrived = torch.cuda.current_stream().record_event() if loss.is_cuda else None
     loss.backward()

@@ -5,6 +5,7 @@ stock SGLang's time to sample the same, without an adapter and as if merging one
 trainer's time for as many tokens.
 """
 
+import sys
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -38,15 +39,15 @@ class Shape:
 
 
 if HAS_GPU:
-    SHAPES = [
-        Shape(prompts=32, prompt_length=256, output_length=256),
-        Shape(prompts=8, prompt_length=4096, output_length=512),
-    ]
+    SHAPES = {  # by the name of the part
+        "step": Shape(prompts=32, prompt_length=256, output_length=256),
+        "long-step": Shape(prompts=8, prompt_length=4096, output_length=512),
+    }
 else:
-    SHAPES = [
-        Shape(prompts=1, prompt_length=32, output_length=32),
-        Shape(prompts=1, prompt_length=224, output_length=32),
-    ]
+    SHAPES = {
+        "step": Shape(prompts=1, prompt_length=32, output_length=32),
+        "long-step": Shape(prompts=1, prompt_length=224, output_length=32),
+    }
 
 
 class Phases(NamedTuple):
@@ -91,6 +92,7 @@ def measure(trainer: Server, stock: Sampler, shape: Shape) -> Comparison:
     _, ours = (_our_step(session, shape) for _ in range(2))
     session.close()
     _, their_sampling = (_stock_sampling_seconds(stock, shape) for _ in range(2))
+    print(f"{shape}: our phases took {ours}", file=sys.stderr)  # The table's rows wait for the trainer's peer.
 
     def report_beside(peer: str, theirs: Cost) -> None:
         report_seconds(f"A step: {shape}", ours=sum(ours), peer="both peers", theirs=their_sampling + theirs.seconds)

@@ -4,13 +4,12 @@ On a GPU the model has a published geometry and random weights. On a CPU it is S
 """
 
 import argparse
-import contextlib
 import importlib.util
 import platform
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import geometries
@@ -28,8 +27,9 @@ from samebits.testing.stack import Server, Stack, wait_for
 from samebits.testing.synthetic import meta_model
 from samebits_client import ServiceClient
 
-PARTS = ["start", "gate", "training", "publish", "replay", "step", *sampling.PARTS, "long-training", "growth"]
-PARTS_WITHOUT_A_SAMPLER = {"start", "training", "long-training", "growth"}
+PARTS_APART = ["long-training", "growth"]
+PARTS = ["start", "gate", "training", "publish", "replay", *rl_step.SHAPES, *sampling.PARTS, *PARTS_APART]
+PARTS_WITHOUT_A_SAMPLER = {"start", "training"}
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -97,9 +97,10 @@ def measure_together(model: Path, parts: Sequence[str]) -> list[Comparison]:
     with Stack() as stack:
         needs_sampler = not PARTS_WITHOUT_A_SAMPLER.issuperset(parts)
         has_sampling_part = any(part in sampling.PARTS for part in parts)
+        step_shapes = [shape for part, shape in rl_step.SHAPES.items() if part in parts]
         sampler = stack.start("sampler", model, "--", *sglang_flags()) if needs_sampler else None
         trainer = start_trainer(stack, model, sampler, cold="start" in parts)
-        stock = start_stock_sglang(stack, model) if has_sampling_part or "step" in parts else None
+        stock = start_stock_sglang(stack, model) if has_sampling_part or step_shapes else None
         our_servers = [sampler, trainer] if sampler else [trainer]
         wait_for(*our_servers)
 
@@ -113,33 +114,33 @@ def measure_together(model: Path, parts: Sequence[str]) -> list[Comparison]:
             training.measure_publishing(trainer)
         if "replay" in parts:
             training.measure_routing_replay(trainer)
-        if "step" in parts and stock:
-            comparisons += [rl_step.measure(trainer, sampling.Sampler(stock), shape) for shape in rl_step.SHAPES]
+        if stock:
+            comparisons += [rl_step.measure(trainer, sampling.Sampler(stock), shape) for shape in step_shapes]
         if has_sampling_part:
             measure_sampling(parts, stack=stack, model=model, trainer=trainer, sampler=sampler, stock=stock)
     return comparisons
 
 
-@contextlib.contextmanager
-def unused_trainer(model: Path) -> Iterator[Server]:
-    """A peak of memory never falls, so the parts that measure one get a trainer that has done nothing."""
+def measure_apart(model: Path, parts: Sequence[str]) -> list[Comparison]:
+    """Run the parts that measure a peak of memory. A peak never falls, so each gets a trainer of its own."""
     with Stack() as stack:
-        trainer = start_trainer(stack, model, sampler=None)
-        wait_for(trainer)
-        yield trainer
+        trainers = {part: start_trainer(stack, model, sampler=None) for part in parts}
+        wait_for(*trainers.values())
+        comparisons = []
+        if "long-training" in parts:
+            trainer = trainers["long-training"]
+            comparisons = [training.measure_long_sequence(trainer, length) for length in training.LONG_LENGTHS]
+            trainer.child.stop()  # which frees its memory
+        if "growth" in parts:
+            training.measure_growth(trainers["growth"])
+        return comparisons
 
 
 def measure(model: Path, parts: Sequence[str]) -> list[Comparison]:
     """Run the chosen parts. Return what remains to be compared with the trainer's peer."""
-    shared_parts = [part for part in parts if part not in ("long-training", "growth")]
+    shared_parts = [part for part in parts if part not in PARTS_APART]
     comparisons = measure_together(model, shared_parts) if shared_parts else []
-    if "long-training" in parts:
-        with unused_trainer(model) as trainer:
-            comparisons += [training.measure_long_sequence(trainer, length) for length in training.LONG_LENGTHS]
-    if "growth" in parts:
-        with unused_trainer(model) as trainer:
-            training.measure_growth(trainer)
-    return comparisons
+    return comparisons + measure_apart(model, [part for part in parts if part in PARTS_APART])
 
 
 def parse_arguments() -> argparse.Namespace:

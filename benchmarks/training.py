@@ -1,6 +1,7 @@
 """The training parts of throughput.py: calls to the trainer service, beside the peers, and as the work grows."""
 
 import math
+import sys
 from collections.abc import Sequence
 from statistics import median
 
@@ -118,6 +119,7 @@ def measure_long_sequence(trainer: Server, length: int) -> Comparison:
     session.optim_step(AdamParams(learning_rate=0)).result()
     seconds = _step_seconds([session], data)
     memory = _trainer_peak_gib(trainer)
+    print(f"one sequence of {length:,} tokens: ours took {seconds:.2f} s in {memory:.1f} GiB", file=sys.stderr)
     session.close()
 
     def report_beside(peer: str, theirs: Cost) -> None:
