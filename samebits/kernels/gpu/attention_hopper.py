@@ -101,48 +101,73 @@ def _for_rows_of(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _add_block(
-    piece: SoftmaxState, scores: gl.tensor, v: gl.shared_memory_descriptor, ones: gl.shared_memory_descriptor
-) -> SoftmaxState:
-    """Return the piece's state after one more block, as `online_softmax.add_block` does."""
-    max_score = gl.maximum(piece.max_score, gl.max(scores, axis=1))
-    weights = gl.convert_layout(exp2(scores - max_score[:, None]).to(gl.bfloat16), LEFT_OPERAND)
+def _start_scores(blocks: _Blocks, q: gl.shared_memory_descriptor, block: gl.tensor) -> gl.tensor:
+    """Start the matmul of the queries with a block's keys."""
+    stage = wait_until_filled(blocks.ring, step=block)
+    no_scores = gl.zeros((TILE, TILE), gl.float32, SCORES)
+    return warpgroup_mma(q, blocks.k.index(stage).permute((1, 0)), no_scores, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _softmax(
+    dots: gl.tensor, max_score: gl.tensor, block: gl.tensor, first_position: gl.tensor, scale: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """Return the running maximum after a block, and the block's float32 weights."""
+    scores = dots * scale
+    if (block + 1) * TILE > first_position + 1:  # the first row does not see the whole block
+        is_seen = block * TILE + column_indices(TILE, SCORES) <= first_position + row_indices(SCORES)
+        scores = gl.where(is_seen, scores, float("-inf"))
+    max_score = gl.maximum(max_score, gl.max(scores, axis=1))
+    return max_score, exp2(scores - max_score[:, None])
+
+
+@gluon.jit
+def _start_sums(
+    blocks: _Blocks, weights: gl.tensor, numerator: gl.tensor, denominator: gl.tensor, block: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """Start the two matmuls that add a block's weighted values, and its weights, to the sums."""
     same_weights = gl.convert_layout(weights, gl.DotOperandLayout(operand_index=0, parent=_DENOMINATOR, k_width=2))
-    rescale = exp2(piece.max_score - max_score)
-    numerator = piece.numerator * _for_rows_of(rescale, HEADS_TILE)[:, None]
-    denominator = piece.denominator * _for_rows_of(rescale, _DENOMINATOR)[:, None]
-    numerator = warpgroup_mma(weights, v, numerator, is_async=True)
-    denominator = warpgroup_mma(same_weights, ones, denominator, is_async=True)
-    # Naming the weights keeps their registers untouched while the tensor cores read them.
-    numerator, denominator, weights = warpgroup_mma_wait(deps=[numerator, denominator, weights])
-    return SoftmaxState(max_score, denominator, numerator)
+    numerator = warpgroup_mma(weights, blocks.v.index(block % _STAGES), numerator, is_async=True)
+    denominator = warpgroup_mma(same_weights, blocks.ones, denominator, is_async=True)
+    return numerator, denominator
 
 
 @gluon.jit
 def _walk_piece(blocks: _Blocks, queries: _Queries, first_block: gl.tensor, CONSUMER: gl.constexpr) -> SoftmaxState:
-    """Return the finished piece that starts at this block, for one consumer's queries."""
+    """Return the finished piece that starts at this block, for one consumer's queries.
+
+    As in FlashAttention-3, the tensor cores add one block to the sums while the next block's softmax is worked out.
+    """
     q = queries.q.index(CONSUMER)
-    first_position = gl.minimum(queries.first_position + CONSUMER * TILE, blocks.key_count - 1)
-    positions = gl.minimum(first_position + row_indices(SCORES), blocks.key_count - 1)
-    unmasked_blocks = (first_position + 1) // TILE  # those that even the first row sees whole
-    no_scores = gl.zeros((TILE, TILE), gl.float32, SCORES)
-    piece = SoftmaxState(
-        max_score=gl.full((TILE,), _NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES)),
-        denominator=gl.zeros((TILE, _ONES), gl.float32, _DENOMINATOR),
-        numerator=gl.zeros((TILE, HEAD_SIZE), gl.float32, HEADS_TILE),
-    )
-    for block in range(first_block, gl.minimum(first_block + _PIECE_BLOCKS, gl.cdiv(blocks.key_count, TILE))):
-        stage = wait_until_filled(blocks.ring, step=block)
-        scores = warpgroup_mma(q, blocks.k.index(stage).permute((1, 0)), no_scores, use_acc=False, is_async=True)
-        scores = warpgroup_mma_wait(deps=[scores]) * queries.scale
-        if block >= unmasked_blocks:
-            scores = gl.where(block * TILE + column_indices(TILE, SCORES) <= positions, scores, float("-inf"))
-        piece = _add_block(piece, scores, v=blocks.v.index(stage), ones=blocks.ones)
-        mark_emptied(blocks.ring, stage)
+    first_position = queries.first_position + CONSUMER * TILE
+    last_block = gl.minimum(first_block + _PIECE_BLOCKS, gl.cdiv(blocks.key_count, TILE)) - 1
+    numerator = gl.zeros((TILE, HEAD_SIZE), gl.float32, HEADS_TILE)
+    denominator = gl.zeros((TILE, _ONES), gl.float32, _DENOMINATOR)
+    no_score = gl.full((TILE,), _NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
+
+    dots = warpgroup_mma_wait(deps=[_start_scores(blocks, q, first_block)])
+    max_score, next_weights = _softmax(dots, no_score, first_block, first_position, queries.scale)
+    weights = gl.convert_layout(next_weights.to(gl.bfloat16), LEFT_OPERAND)
+    for block in range(first_block, last_block):
+        next_dots = _start_scores(blocks, q, block + 1)
+        started_numerator, started_denominator = _start_sums(blocks, weights, numerator, denominator, block)
+        dots = warpgroup_mma_wait(num_outstanding=2, deps=[next_dots])
+        next_max, next_weights = _softmax(dots, max_score, block + 1, first_position, queries.scale)
+        rescale = exp2(max_score - next_max)
+        # Naming the weights keeps their registers untouched while the tensor cores read them.
+        numerator, denominator, weights = warpgroup_mma_wait(deps=[started_numerator, started_denominator, weights])
+        mark_emptied(blocks.ring, block % _STAGES)
+        numerator *= _for_rows_of(rescale, HEADS_TILE)[:, None]
+        denominator *= _for_rows_of(rescale, _DENOMINATOR)[:, None]
+        weights = gl.convert_layout(next_weights.to(gl.bfloat16), LEFT_OPERAND)
+        max_score = next_max
+    started_numerator, started_denominator = _start_sums(blocks, weights, numerator, denominator, last_block)
+    numerator, denominator, weights = warpgroup_mma_wait(deps=[started_numerator, started_denominator, weights])
+    mark_emptied(blocks.ring, last_block % _STAGES)
     return SoftmaxState(
-        max_score=_for_rows_of(piece.max_score, HEADS_TILE),
-        denominator=_for_rows_of(gl.max(piece.denominator, axis=1), HEADS_TILE),  # any of its equal columns
-        numerator=piece.numerator,
+        max_score=_for_rows_of(max_score, HEADS_TILE),
+        denominator=_for_rows_of(gl.max(denominator, axis=1), HEADS_TILE),  # any of its equal columns
+        numerator=numerator,
     )
 
 
