@@ -13,7 +13,7 @@ from torch import Tensor
 
 from samebits.kernels.interface import Kernels, LoraSlots
 from samebits.kernels.quantised import Matrix
-from samebits.kernels.records import LoraTerm, RecurrentStates, Sequences, to_device
+from samebits.kernels.records import DeltaNetWeights, LoraTerm, RecurrentStates, Sequences, to_device
 from samebits.prefix_tree import PrefixTree
 
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}  # the default size of a micro-batch
@@ -50,6 +50,8 @@ class KVCache:
     layer: Callable[[int], tuple[Tensor, Tensor]]  # a layer's keys and values, each [slots, kv_heads, size]
     slots: Tensor  # int64 [rows]: where this batch's keys and values are written
     recurrent: Callable[[int], RecurrentStates] | None = None  # a layer's recurrent states
+    # Under speculation, this runs a layer's recurrence on its input projection, and leaves the states as they are.
+    tentative_recurrence: Callable[[int, Tensor, DeltaNetWeights], Tensor] | None = None
 
 
 class Batch:

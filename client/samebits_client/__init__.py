@@ -17,6 +17,7 @@ from samebits_client.rollouts import Rollout, episode_to_datum
 from samebits_client.sampling import SampleResponse, SamplingClient
 from samebits_client.sampling_params import SamplingParams
 from samebits_client.service import ServiceClient
+from samebits_client.token_masks import TokenMasks
 from samebits_client.top_logprobs import TopLogprobs
 from samebits_client.training import AdamParams, ForwardBackwardOutput, OptimStepOutput, TrainingClient
 from samebits_client.turns import turns_to_datums
@@ -47,6 +48,7 @@ __all__ = [
     "SessionRestoredError",
     "TensorData",
     "Tls",
+    "TokenMasks",
     "TopLogprobs",
     "TrainingClient",
     "Verdict",

@@ -21,6 +21,7 @@ from samebits_client.errors import (
     run_retriably,
     service_error,
 )
+from samebits_client.features import FEATURES
 from samebits_client.futures import APIFuture, P, awaited, queued, threaded
 from samebits_client.v1 import model_pb2, model_pb2_grpc
 
@@ -105,6 +106,7 @@ class Connection:
         self._model_stub = model_pb2_grpc.ModelServiceStub(self.channel)
         self._pool = ThreadPoolExecutor(max_workers=_MAX_CONCURRENT_CALLS, thread_name_prefix="samebits")
         self._tokenizer: PreTrainedTokenizerBase | None = None
+        self._features: set[str] = set()  # those that the server has been seen to have
 
     def call(self, rpc: Callable[[Any], T], request: object) -> T:
         """Make one call of a generated stub, and try it again while the server is unavailable.
@@ -165,6 +167,25 @@ class Connection:
             ServiceError: If the call fails.
         """
         return self.call(self._model_stub.GetModel, model_pb2.GetModelRequest())
+
+    def require_features(self, needed: set[str]) -> None:
+        """Check that the server reads some fields, before they are sent. An older one would drop them in silence.
+
+        Args:
+            needed: Names from `features.FEATURES`.
+
+        Raises:
+            ServiceError: `UNIMPLEMENTED` if the server lacks one.
+        """
+        if needed <= self._features:
+            return
+        self._features = set(self.get_model_info().features)
+        missing = needed - self._features
+        if missing:
+            raise ServiceError(
+                grpc.StatusCode.UNIMPLEMENTED,
+                f"the server at {self.address} is of an older release, which would ignore {FEATURES[min(missing)]}",
+            )
 
     def upload_adapter(self, folder: str | Path) -> str:
         """Send an adapter to the server, to sample, replay or train from it.

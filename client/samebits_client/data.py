@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from samebits_client.experts import experts_to_proto
 from samebits_client.fingerprint import Fingerprint
 from samebits_client.sampling_params import SamplingParams
+from samebits_client.token_masks import TokenMasks
 from samebits_client.top_logprobs import IGNORED as IGNORED  # as a target, it is neither scored nor counted
 from samebits_client.top_logprobs import TopLogprobs
 from samebits_client.v1 import trainer_pb2, types_pb2
@@ -32,7 +33,7 @@ _FIELD_DIMENSIONS = {"teacher_hidden_states": 2, "routed_experts": 3}  # all oth
 _BFLOAT16_NAN = 0x7FC0
 
 KeptSets = Sequence[Sequence[int]]
-"""The sampling support of each sampled token, as token ids. An empty support was not recorded."""
+"""The sampling support of each sampled token, as token ids. An empty one is not recorded here."""
 
 TensorLike: TypeAlias = Any
 """A number, a list, an iterator, a numpy array, a torch tensor or `TensorData`. The SDK cannot name torch's type."""
@@ -222,6 +223,10 @@ class SampledSpan:
         fingerprint: The program that drew them, if that is known.
         top_logprobs: The sampler's likeliest tokens at each of its targets, which `"score_centering"` needs.
         step: The optimizer step of the weights that drew them. By default the trainer looks it up by the adapter.
+        allowed_tokens: The tokens that a grammar allowed at each of its targets. All others are masked.
+        large_kept_sets: The recorded sampling supports that are too large for `kept_sets`.
+        first_tokens: Some of the rollout's first sampled tokens. The trainer refuses the span if it does not begin with
+            them. `to_datum` sets this if the rollout has a penalty or `min_new_tokens`.
     """
 
     start: int
@@ -232,6 +237,9 @@ class SampledSpan:
     fingerprint: Fingerprint | None = None
     top_logprobs: TopLogprobs | None = field(default=None, compare=False, repr=False)
     step: int | None = None
+    allowed_tokens: TokenMasks | None = field(default=None, repr=False)
+    large_kept_sets: TokenMasks | None = field(default=None, repr=False)
+    first_tokens: Sequence[int] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, init=False)
@@ -338,6 +346,9 @@ class Datum:
                 fingerprint=span.fingerprint.to_proto() if span.fingerprint else None,
                 top_logprobs=span.top_logprobs.to_proto() if span.top_logprobs else None,
                 step=span.step,
+                allowed_tokens=span.allowed_tokens.to_proto() if span.allowed_tokens else None,
+                large_kept_sets=span.large_kept_sets.to_proto() if span.large_kept_sets else None,
+                first_tokens=span.first_tokens,
             )
         return message
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import grpc
 
+from samebits_client import features
 from samebits_client.channel import Tls
 from samebits_client.connection import Connection, split
 from samebits_client.errors import service_error
@@ -166,6 +167,7 @@ class ParityClient(Connection):
         def replay_parts() -> ReplayResult:
             replayed: list[Replayed] = []
             for part in parts:
+                self.require_features(features.needed_by_samples(part))
                 request = parity_pb2.ReplayRequest(
                     rollouts=part, adapter_digest=adapter_digest, accumulator=accumulator, head_only=head_only
                 )

@@ -43,15 +43,20 @@ _lock = threading.Lock()
 _runs: OrderedDict[tuple[int, float], _Run] = OrderedDict()  # by their first token and its logprob, oldest first
 
 
-def remember(tokens: Sequence[int], logprobs: Sequence[float] | None, sampling: SamplingParams) -> None:
-    """Note a rollout, unless it was drawn at temperature 1 with no filter and no logit edit.
+def remember(
+    tokens: Sequence[int], logprobs: Sequence[float] | None, sampling: SamplingParams, *, has_grammar: bool = False
+) -> None:
+    """Note a rollout, unless it was drawn at temperature 1 with no filter, logit edit or grammar.
 
     Args:
         tokens: Its sampled tokens.
         logprobs: Their logprobs.
         sampling: Its settings.
+        has_grammar: Whether it was drawn under a grammar.
     """
     settings = _describe(sampling)
+    if has_grammar:
+        settings = f"{settings} and a grammar" if settings else "a grammar"
     if not settings or not logprobs:
         return
     # A support of one token gives logprob 0, which is also what a datum's prompt is padded with.

@@ -13,18 +13,20 @@ from samebits_client.experts import experts_from_json
 from samebits_client.fingerprint import Fingerprint
 from samebits_client.sampling_params import EDIT_FORMS, NEUTRAL_EDITS, SamplingParams
 from samebits_client.seeds import SEED_HEX_FIELD, seed_from_json
+from samebits_client.token_masks import TokenMasks
 from samebits_client.top_logprobs import TopLogprobs
 
 T = TypeVar("T")
 
 ROLLOUT_FORMAT_VERSION = 1
-# A line with logit edits has this version, so that a reader that would ignore them refuses it.
+# A line with logit edits or a grammar's masks has this version, so that a reader that would ignore them refuses it.
 EDITS_FORMAT_VERSION = 2
 JSON_MINUS_INFINITY = float(np.finfo(np.float32).min)  # JSON has no infinity; SGLang writes this too
 # Not "step" and "top_logprobs": a line's other fields are the user's own, and logs use those names for other things.
 STEP_FIELD = "adapter_step"
 TOP_LOGPROBS_FIELD = "topk_sample_logprobs"
 SUPPRESSED_FIELD = "suppressed_token_ids"  # in `sampling_params`
+MASK_FIELDS = ("allowed_tokens", "large_kept_sets")
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 
@@ -93,6 +95,25 @@ def edits_from_json(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in {**edits, SUPPRESSED_FIELD: suppressed}.items() if value is not None}
 
 
+def masks_from_json(name: str, value: object) -> TokenMasks | None:
+    """Read one of a line's `MASK_FIELDS`.
+
+    Args:
+        name: The field, which an error names.
+        value: Its value, or None.
+
+    Returns:
+        The record, or None for None.
+
+    Raises:
+        ValueError: If the value has another form.
+    """
+    try:
+        return None if value is None else TokenMasks.from_json(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is malformed: {error}") from None
+
+
 def check_version(version: object) -> None:
     """Check that this release can read a line.
 
@@ -141,6 +162,8 @@ def rollout_fields(line: object) -> dict[str, Any]:
         "top_logprobs": _read(line, TOP_LOGPROBS_FIELD, _top_logprobs, "two equal matrices, tokens and logprobs"),
         "step": _read(line, STEP_FIELD, _step, "an integer of at least 0"),
     }
+    for name in MASK_FIELDS:
+        fields[name] = masks_from_json(name, line.get(name))
     if line.get("routed_experts") is not None:
         fields["routed_experts"] = experts_from_json(line["routed_experts"])
     _check_lengths(fields)
@@ -159,7 +182,7 @@ def _read(fields: Mapping[str, Any], name: str, convert: Callable[[Any], T], exp
 
 
 def _check_lengths(fields: Mapping[str, Any]) -> None:
-    per_token = {name: fields[name] for name in ("logprobs", "kept_sets", "hidden_states")}
+    per_token = {name: fields[name] for name in ("logprobs", "kept_sets", "hidden_states", *MASK_FIELDS)}
     if fields["top_logprobs"] is not None:
         per_token[TOP_LOGPROBS_FIELD] = fields["top_logprobs"].tokens
     count = len(fields["tokens"])

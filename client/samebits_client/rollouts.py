@@ -42,9 +42,11 @@ from samebits_client.sampling_params import SamplingParams
 from samebits_client.seeds import LARGEST_JSON_INTEGER as LARGEST_JSON_INTEGER
 from samebits_client.seeds import SEED_HEX_FIELD as SEED_HEX_FIELD
 from samebits_client.seeds import seed_fields
+from samebits_client.token_masks import TokenMasks
 from samebits_client.top_logprobs import TopLogprobs
 from samebits_client.v1 import types_pb2
 
+_CHECKED_FIRST_TOKENS = 16
 _STOP_REASON_TO_PROTO = {
     None: types_pb2.STOP_REASON_UNSPECIFIED,
     "length": types_pb2.STOP_REASON_LENGTH,
@@ -65,13 +67,16 @@ class Rollout:
         fingerprint: The program that sampled, if that is known.
         adapter_digest: The adapter that sampled: empty for the base model, and None if that is not known.
         stop_reason: `"length"` if it reached the token limit, or `"stop"` after a stop token or a stop string.
-        kept_sets: With `record_kept_sets`, each sampled token's sampling support.
+        kept_sets: With `record_kept_sets`, each sampled token's sampling support. One of more than 4,096 tokens is
+            empty here, and is in `large_kept_sets`.
         hidden_states: For head-only replay, the final hidden state that scored each token, `[tokens, hidden size]`.
         routed_experts: With `return_routed_experts`, the experts of the prompt and of each sampled token but the last,
             `[positions, layers, experts of a token]`.
         top_logprobs: With `topk_sample_logprobs`, the likeliest tokens at each sampled position, in the distribution
             that was drawn from.
         step: The optimizer step at which its adapter was published: 0 for the base model, and None if not known.
+        allowed_tokens: Under a grammar, the tokens that it allowed in each sampled token's place.
+        large_kept_sets: The sampling supports that are too large for `kept_sets`, if there are any.
     """
 
     prompt_ids: Sequence[int]
@@ -86,6 +91,8 @@ class Rollout:
     routed_experts: TensorLike = field(default=None, compare=False, repr=False)
     top_logprobs: TopLogprobs | None = field(default=None, compare=False, repr=False)
     step: int | None = field(default=None, compare=False)
+    allowed_tokens: TokenMasks | None = field(default=None, repr=False)
+    large_kept_sets: TokenMasks | None = field(default=None, repr=False)
 
     def to_datum(self, advantage: float | Sequence[float] | None = None, **fields: TensorLike) -> Datum:
         """Make a datum that trains on the sampled tokens, under the settings that they were drawn with.
@@ -119,7 +126,7 @@ class Rollout:
         if sampling.seed is not None:
             sampling_params["sampling_seed"] = sampling.seed
         line = {
-            "version": EDITS_FORMAT_VERSION if sampling.edits else ROLLOUT_FORMAT_VERSION,
+            "version": EDITS_FORMAT_VERSION if sampling.edits or self.allowed_tokens else ROLLOUT_FORMAT_VERSION,
             "prompt_ids": list(self.prompt_ids),
             "output_ids": list(self.tokens),
             "logprobs": None if self.logprobs is None else [json_logprob(value) for value in self.logprobs],
@@ -133,6 +140,8 @@ class Rollout:
             "routed_experts": None if self.routed_experts is None else experts_to_json(self.routed_experts),
             TOP_LOGPROBS_FIELD: None if self.top_logprobs is None else top_logprobs_to_json(self.top_logprobs),
             STEP_FIELD: self.step,
+            "allowed_tokens": self.allowed_tokens.to_json() if self.allowed_tokens else None,
+            "large_kept_sets": self.large_kept_sets.to_json() if self.large_kept_sets else None,
         }
         return {name: value for name, value in line.items() if value is not None}
 
@@ -150,7 +159,7 @@ class Rollout:
             ValueError: If a field is missing or malformed, or the line is of a later format.
         """
         rollout = Rollout(**rollout_fields(json.loads(line) if isinstance(line, str | bytes) else line))
-        recent_rollouts.remember(rollout.tokens, rollout.logprobs, rollout.sampling)
+        remember(rollout)
         return rollout
 
     @staticmethod
@@ -215,6 +224,8 @@ class Rollout:
             routed_experts=None if self.routed_experts is None else experts_to_proto(self.routed_experts),
             top_logprobs=self.top_logprobs.to_proto() if self.top_logprobs else None,
             step=self.step,
+            allowed_tokens=self.allowed_tokens.to_proto() if self.allowed_tokens else None,
+            large_kept_sets=self.large_kept_sets.to_proto() if self.large_kept_sets else None,
         )
 
     @staticmethod
@@ -244,7 +255,19 @@ class Rollout:
             routed_experts=experts_from_proto(m.routed_experts) if m.HasField("routed_experts") else None,
             top_logprobs=TopLogprobs.from_proto(m.top_logprobs) if m.HasField("top_logprobs") else None,
             step=m.step if m.HasField("step") else None,
+            allowed_tokens=TokenMasks.from_proto(m.allowed_tokens) if m.HasField("allowed_tokens") else None,
+            large_kept_sets=TokenMasks.from_proto(m.large_kept_sets) if m.HasField("large_kept_sets") else None,
         )
+
+
+def remember(rollout: Rollout) -> None:
+    """Note a rollout that this process has received, so that a datum which loses its settings gets a warning.
+
+    Args:
+        rollout: The rollout.
+    """
+    has_grammar = rollout.allowed_tokens is not None
+    recent_rollouts.remember(rollout.tokens, rollout.logprobs, rollout.sampling, has_grammar=has_grammar)
 
 
 def episode_to_datum(
@@ -363,6 +386,9 @@ def _sampled_span(turn: Rollout) -> SampledSpan:
         fingerprint=turn.fingerprint,
         top_logprobs=turn.top_logprobs,
         step=turn.step,
+        allowed_tokens=turn.allowed_tokens,
+        large_kept_sets=turn.large_kept_sets,
+        first_tokens=tuple(turn.tokens[:_CHECKED_FIRST_TOKENS]) if turn.sampling.counts_output else (),
     )
 
 

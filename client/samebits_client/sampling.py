@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from samebits_client import recent_rollouts
+from samebits_client import features
 from samebits_client.chat_completions import OpenAIEndpoint, endpoint_at
 from samebits_client.connection import Connection
 from samebits_client.data import ModelInput, hidden_states_from_proto
 from samebits_client.futures import APIFuture, awaited, threaded
-from samebits_client.rollouts import Rollout
+from samebits_client.rollouts import Rollout, remember
 from samebits_client.sampling_params import SamplingParams
 from samebits_client.top_logprobs import TopLogprobs
 from samebits_client.v1 import sampling_pb2, sampling_pb2_grpc
@@ -87,6 +87,7 @@ class SamplingClient:
                 no longer holds the adapter, and `UNAVAILABLE` if no sampler can be reached.
         """
         params = sampling_params or SamplingParams()
+        grammars = params.grammars
         request = sampling_pb2.SampleRequest(
             adapter_digest=self.adapter_digest,
             prompt_ids=_tokens_of(prompt),
@@ -102,15 +103,20 @@ class SamplingClient:
             return_routed_experts=params.return_routed_experts,
             topk_prompt_logprobs=topk_prompt_logprobs,
             topk_sample_logprobs=topk_sample_logprobs,
+            json_schema=grammars.get("json_schema", ""),
+            regex=grammars.get("regex", ""),
+            ebnf=grammars.get("ebnf", ""),
+            structural_tag=grammars.get("structural_tag", ""),
         )
-        may_be_large = params.return_routed_experts or topk_sample_logprobs > 0
+        may_be_large = params.return_routed_experts or topk_sample_logprobs > 0 or params.record_kept_sets or grammars
         rpc = self._sample_as_stream if may_be_large else self._stub.Sample
 
         def job() -> SampleResponse:
+            self._connection.require_features(features.needed_by_request(request))
             reply = self._connection.call(rpc, request)
             rollouts = [Rollout.from_proto(message) for message in reply.rollouts]
             for rollout in rollouts:
-                recent_rollouts.remember(rollout.tokens, rollout.logprobs, rollout.sampling)
+                remember(rollout)
             return SampleResponse(
                 sequences=rollouts,
                 prompt_logprobs=[None, *reply.prompt_logprobs] if include_prompt_logprobs else None,

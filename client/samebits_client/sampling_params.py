@@ -1,5 +1,6 @@
 """How tokens are drawn, and when a rollout ends."""
 
+import json
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,9 @@ EDIT_FORMS: Mapping[str, str] = {
 }
 """What each edit's value must be, as an error says it."""
 
+GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+"""The kinds of grammar, by SGLang's names."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -46,8 +50,8 @@ class SamplingParams:
         seed: The first sample's seed, from which the others' follow. By default each sample gets a random one.
         stop: A string, or a list of strings and token ids. A rollout ends with the token that completes one of them.
         ignore_eos: Goes on past the model's end tokens and the token ids in `stop`.
-        record_kept_sets: Records each token's sampling support, where that has at most 4,096 tokens. The trainer then
-            scores over the recorded support, so a token cannot fall outside it after an update.
+        record_kept_sets: Records each token's sampling support. The trainer then scores over the recorded support, so
+            a token cannot fall outside it after an update.
         return_routed_experts: Records the experts that a mixture-of-experts model chose, for routing replay.
         frequency_penalty: Is subtracted from a token's logit for each time that the output has it. From -2 to 2.
         presence_penalty: Is subtracted from a token's logit if the output has it. From -2 to 2.
@@ -57,6 +61,11 @@ class SamplingParams:
         min_new_tokens: Holds back the model's end tokens and the token ids in `stop` until the output is this long.
         suppressed_token_ids: The tokens that `min_new_tokens` held back, which training and replay need. The sampler
             fills this in, in each rollout's `sampling`. In a request it has no effect.
+        json_schema: A JSON schema that the output must follow, as an object or as JSON text. This is a grammar, as the
+            next three are, and a request may have one. Its rollouts record what it allowed in `allowed_tokens`.
+        regex: A regular expression that the output must match.
+        ebnf: A grammar in xgrammar's EBNF.
+        structural_tag: One of xgrammar's structural tags, as an object or as JSON text.
     """
 
     max_tokens: int | None = None
@@ -75,6 +84,24 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     min_new_tokens: int = 0
     suppressed_token_ids: Sequence[int] = ()
+    json_schema: str | Mapping[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | Mapping[str, Any] | None = None
+
+    @property
+    def grammars(self) -> dict[str, str]:
+        """The grammars that are set, as text, by name. A valid request has at most one."""
+        texts = {}
+        for name in GRAMMARS:
+            value = getattr(self, name)
+            if isinstance(value, Mapping):
+                texts[name] = json.dumps(dict(value))
+            elif isinstance(value, str | None):
+                texts[name] = value or ""
+            else:
+                raise ValueError(f"{name} must be text or a JSON object, not {reprlib.repr(value)}")
+        return {name: text for name, text in texts.items() if text}
 
     @property
     def edits(self) -> dict[str, Any]:
@@ -82,6 +109,11 @@ class SamplingParams:
         values = {name: getattr(self, name) for name in NEUTRAL_EDITS}
         values["logit_bias"] = self.logit_bias or None
         return {name: value for name, value in values.items() if value != NEUTRAL_EDITS[name]}
+
+    @property
+    def counts_output(self) -> bool:
+        """Whether an edit depends on the output so far, as all but `logit_bias` do."""
+        return bool(self.edits.keys() - {"logit_bias"})
 
     @property
     def stop_strings(self) -> list[str]:

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from samebits_client import features
 from samebits_client.calls import CallLog, Operation, SessionRequest
 from samebits_client.connection import Connection, split
 from samebits_client.data import Datum, TensorData, TensorLike
@@ -405,6 +406,9 @@ class TrainingClient:
         self, operation: Operation, *, data: Sequence[pb.Datum], loss: pb.Work, backward: bool
     ) -> ForwardBackwardOutput:
         """Send a batch in as many calls as its size needs. The last call commits it, and has the metrics of all."""
+        self._connection.require_features(
+            features.needed_by_samples(span for datum in data for span in datum.sampled_spans)
+        )
         # The two RPCs have messages of their own, with the same fields.
         rpc: Callable[[Any], Any] = self._stub.ForwardBackward if backward else self._stub.Forward
         outputs: list[dict[str, TensorData]] = []

@@ -70,8 +70,10 @@ def _hash_of(array: np.ndarray | None) -> int | None:
 
 
 def _cache_key(rollout: Rollout, adapter: str) -> Hashable:
-    # A rollout's repr leaves its arrays out.
-    return repr(rollout), adapter, _hash_of(rollout.routed_experts), _hash_of(rollout.hidden_states)
+    # A rollout's repr leaves its arrays and masks out.
+    record = rollout.allowed_tokens
+    masks = (tuple(record.masks), tuple(record.indices)) if record else None
+    return repr(rollout), adapter, _hash_of(rollout.routed_experts), _hash_of(rollout.hidden_states), masks
 
 
 def _prompt_as_rollout(request: Request, answer: Generated) -> Rollout:
@@ -83,6 +85,8 @@ def _prompt_as_rollout(request: Request, answer: Generated) -> Rollout:
         logprobs=answer.prompt_logprobs,
         sampling=SamplingParams(),
         kept_sets=None,
+        large_kept_sets=None,
+        allowed_tokens=None,
         routed_experts=None,
     )
 
@@ -194,6 +198,8 @@ class Bench:
                 return f"the sampler gave the token {token}, outside the vocabulary of {vocabulary} tokens"
         if rollout.hidden_states is not None and not np.isfinite(rollout.hidden_states).all():
             return "the sampler gave a hidden state that is NaN or infinite"
+        if rollout.sampling.grammars and rollout.allowed_tokens is None:
+            return f"the sampler was given a {min(rollout.sampling.grammars)}, and recorded no allowed tokens"
         return ""
 
     def _replay_uncached(self, rollouts: dict[Hashable, Rollout], adapter: str) -> dict[Hashable, Replayed]:

@@ -25,6 +25,7 @@ _CAUSE_BY_CONDITION = {
     shrinking.RETRACTION: pb.CAUSE_RETRACTION,
     shrinking.WARM_CACHE: pb.CAUSE_STALE_CACHE,
     shrinking.SHARED_BATCH: pb.CAUSE_BATCH_DEPENDENCE,
+    shrinking.DRAFTS: pb.CAUSE_SPECULATION,
 }
 
 # A suspect explains a mismatch if it comes this close to the sampler's logprobs, and this much closer than replay did.
@@ -103,7 +104,10 @@ def _suspects(case: Case, other_adapters: Mapping[str, str]) -> Iterator[_Suspec
         yield _Suspect(explanation, rollout, adapter=digest)
     for description, sampling in _mistaken_settings(rollout.sampling).items():
         explanation = _Explanation(pb.CAUSE_WRONG_SAMPLING_METADATA, f"its logprobs are those with {description}")
-        yield _Suspect(explanation, replace(rollout, sampling=sampling), adapter=case.request.adapter)
+        lacks_its_grammar = sampling.grammars != rollout.sampling.grammars
+        allowed_tokens = None if lacks_its_grammar else rollout.allowed_tokens
+        mistaken = replace(rollout, sampling=sampling, allowed_tokens=allowed_tokens)
+        yield _Suspect(explanation, mistaken, adapter=case.request.adapter)
 
 
 def _first_differing_operation(answer: Generated, replay_digests: Mapping[str, Sequence[int]]) -> _Explanation | None:
@@ -125,10 +129,16 @@ def _first_differing_operation(answer: Generated, replay_digests: Mapping[str, S
     return None
 
 
+def _recorded_supports(rollout: Rollout) -> Iterator[Sequence[int] | None]:
+    large = rollout.large_kept_sets
+    for position, support in enumerate(rollout.kept_sets or ()):
+        yield support or (large.token_ids(position) if large else None)
+
+
 async def _look_inside(bench: Bench, case: Case) -> _Explanation:
     """Run the case once more, with a digest of each operation's output and with the sampling supports recorded."""
     params = replace(case.request.params, record_kept_sets=True)
-    trial = shrinking.with_request(case, replace(case.request, notes=[DIGESTS], params=params))
+    trial = shrinking.with_request(case, replace(case.request, notes=[*case.request.notes, DIGESTS], params=params))
     traced = await shrinking.failed_case(bench, trial, case.index)
     if traced is None:
         summary = "it does not show with digests on, so it lies in CUDA graphs or depends on timing"
@@ -140,7 +150,7 @@ async def _look_inside(bench: Bench, case: Case) -> _Explanation:
     explanation = _first_differing_operation(traced.answer, inspection.digests)
     if explanation:
         return explanation
-    for support, replay_size in zip(rollout.kept_sets or (), inspection.support_sizes, strict=False):
+    for support, replay_size in zip(_recorded_supports(rollout), inspection.support_sizes, strict=False):
         if support and len(support) != replay_size:
             sizes = f"the sampler keeps {len(support)} tokens where replay keeps {replay_size}"
             return _Explanation(pb.CAUSE_HEAD, f"the logits are equal, but {sizes}")

@@ -34,6 +34,9 @@ class ServerInfo:
 
     fingerprint: Fingerprint | None  # None without the plugin
     has_logit_edits: bool  # whether the plugin serves them
+    has_grammars: bool
+    drafter: str | None  # with speculative decoding: the algorithm's name
+    verify_width: int  # and a request's rows in a verify pass
     loaded_adapters: Mapping[str, str]  # their digests, by the names that requests use
 
     @staticmethod
@@ -64,6 +67,9 @@ class ServerInfo:
             max_loaded_adapters=info.get("max_host_loras"),
             fingerprint=Fingerprint(**plugin["fingerprint"]) if plugin else None,
             has_logit_edits=bool(plugin.get("logit_edits")),
+            has_grammars=bool(plugin.get("grammars")),
+            drafter=plugin.get("drafter"),
+            verify_width=info.get("speculative_num_draft_tokens") or 1,
             loaded_adapters=plugin.get("adapters", {}),
         )
 

@@ -7,14 +7,23 @@ from typing import Any
 from parity_service.gate.bench import Bench, Case
 from parity_service.gate.target import Trial
 from samebits.sampler.generate import Request
-from samebits_client.sampling_params import NEUTRAL_EDITS
+from samebits.sampler.protocol import NO_DRAFTS
+from samebits_client.sampling_params import GRAMMARS, NEUTRAL_EDITS
 
 # The conditions that point to a cause, as a report names them.
 RETRACTION = "a retraction"
 SHARED_BATCH = "other requests in the batch"
 WARM_CACHE = "an earlier request with the same start"
+DRAFTS = "speculative drafts"
 
-DEFAULT_SETTINGS: Mapping[str, Any] = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, **NEUTRAL_EDITS}
+DEFAULT_SETTINGS: Mapping[str, Any] = {
+    "temperature": 1.0,
+    "top_k": -1,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    **NEUTRAL_EDITS,
+    **dict.fromkeys(GRAMMARS),
+}
 
 _SHORT_PROMPT = 12
 _SHORT_OUTPUT = 16
@@ -70,6 +79,8 @@ def _request_conditions(case: Case) -> dict[str, Request]:
         if value != default:
             params = replace(request.params, **{setting: default})
             conditions[f"{setting} {value}"] = replace(request, params=params)
+    if case.answer.meta.get("spec_verify_ct") and NO_DRAFTS not in request.notes:
+        conditions[DRAFTS] = replace(request, notes=(*request.notes, NO_DRAFTS))
     if request.score_prompt:
         conditions["prompt logprobs"] = replace(request, score_prompt=False)
     if len(request.prompt) > _SHORT_PROMPT:

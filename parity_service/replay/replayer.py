@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -71,10 +72,13 @@ def _packed(rollouts: Sequence[Rollout]) -> Tensors:
     }
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    edited = [edited_outputs.Output(rollout.sampling, rollout.tokens) for rollout in rollouts if rollout.sampling.edits]
+    is_edited = [bool(rollout.sampling.edits or rollout.allowed_tokens) for rollout in rollouts]
+    edited = [
+        edited_outputs.Output(rollout.sampling, rollout.tokens, masks=rollout.allowed_tokens)
+        for rollout in compress(rollouts, is_edited)
+    ]
     if edited:
-        is_edited = np.repeat([bool(rollout.sampling.edits) for rollout in rollouts], output_lengths)
-        tensors |= edited_outputs.to_tensors(edited, is_edited)
+        tensors |= edited_outputs.to_tensors(edited, np.repeat(is_edited, output_lengths))
     return tensors
 
 

@@ -136,12 +136,13 @@ class Scorer(Worker):
         hidden = self.program.model(batch)[rows]
 
         edited = EditedOutputs.from_tensors(tensors, kernels.device)
+        vocabulary = self._shards.vocabulary
         logit_digests = []
         support_sizes = []
-        for chunk in head.chunks(len(rows), self._shards.vocabulary, kernels.device):
+        for chunk in head.chunks(len(rows), vocabulary, kernels.device):
             logits = self._whole_logits(kernels, lm_head, hidden[chunk])
             logit_digests.append(row_digests(logits))
-            edits = edited.edits(chunk, range(self._shards.vocabulary)) if edited else None
+            edits = edited.edits(chunk, range(vocabulary), vocabulary) if edited else None
             if edits:
                 edits.apply(logits)
             sampling = head.row_sampling(tensors["sampling"][chunk].numpy(), kernels.device)

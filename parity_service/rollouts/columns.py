@@ -7,7 +7,16 @@ from typing import Any
 from parity_service.rollouts.validation import JsonObject
 
 # A line's other fields are the user's own, and may have a dot in their names for any reason.
-_OBJECTS = ("sampling_params", "sampling", "fingerprint", "routed_experts", "request", "response", "meta_info")
+_OBJECTS = (
+    "sampling_params",
+    "sampling",
+    "fingerprint",
+    "routed_experts",
+    "allowed_tokens",
+    "request",
+    "response",
+    "meta_info",
+)
 
 
 def _is_empty_cell(value: object) -> bool:

@@ -12,8 +12,8 @@ from typing import Any
 from parity_service.rollouts.sampling_fields import SETTINGS
 from parity_service.rollouts.validation import JsonObject, missing_field, without_nulls
 from samebits.errors import InvalidInputError
-from samebits.sampler.generate import returned_experts, scoring_states
-from samebits.sampler.protocol import STAMP
+from samebits.sampler.generate import returned_experts, returned_masks, scoring_states
+from samebits.sampler.protocol import ALLOWED_TOKENS, STAMP
 from samebits.serving import checks
 from samebits_client.chat_completions import final_choices, rollout_line, why_no_rollout
 from samebits_client.seeds import seed_fields
@@ -70,13 +70,16 @@ def _got_no_token(meta: JsonObject, output_ids: list[int] | None) -> bool:
 
 
 def _add_stamp(line: Line, meta: JsonObject, prompt: list[int]) -> None:
-    """Add what the plugin reports: the fingerprint, the adapter, the settings, the seed and the experts."""
+    """Add what the plugin reports: the fingerprint, the adapter, the settings, the seed, the masks and the experts."""
     stamp = json.loads(meta[STAMP][0])
     asked = line["sampling_params"]
     used = stamp["sampling_params"]
     line.update(stamp)
     line["sampling_params"] = used | asked
     line.update(seed_fields(used.get("sampling_seed")))
+    allowed_tokens = returned_masks(meta.get(ALLOWED_TOKENS))
+    if allowed_tokens:
+        line["allowed_tokens"] = allowed_tokens.to_json()
     if meta.get("routed_experts"):
         line["routed_experts"] = returned_experts(meta, stamp, len(prompt) + len(line["output_ids"]))
 

@@ -10,9 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictFloat, Strict
 from parity_service.rollouts import sampling_fields
 from parity_service.rollouts.validation import Int32, JsonModel, JsonObject, missing_field, quoted, validate
 from samebits.errors import InvalidInputError, UnsupportedError
-from samebits_client import Fingerprint, Rollout
+from samebits_client import Fingerprint, Rollout, TokenMasks
 from samebits_client.experts import experts_from_json
-from samebits_client.rollout_json import JSON_MINUS_INFINITY, check_version
+from samebits_client.rollout_json import JSON_MINUS_INFINITY, check_version, masks_from_json
 
 
 def _check_before_reading_ids(value: object, info: ValidationInfo) -> object:
@@ -91,6 +91,19 @@ def _logprobs(fields: JsonObject, token_count: int) -> list[float]:
     return logprobs or []
 
 
+def _allowed_tokens(fields: JsonObject, grammar: str | None, token_count: int) -> TokenMasks | None:
+    """Read the record of what a grammar allowed. A line whose settings name a `grammar` must have one."""
+    try:
+        record = masks_from_json("allowed_tokens", fields.get("allowed_tokens"))
+    except ValueError as error:
+        raise InvalidInputError(str(error)) from None
+    if record is None and grammar and token_count:
+        raise UnsupportedError(
+            f"{grammar} can be replayed only with allowed_tokens, the sampler's record of what it allowed"
+        )
+    return record
+
+
 def parse(fields: object, *, with_logprobs: bool, context: int | None = None) -> Rollout:
     """Return the rollout that a line describes.
 
@@ -107,13 +120,15 @@ def parse(fields: object, *, with_logprobs: bool, context: int | None = None) ->
     # A request that got no token may have been refused for the very length of its prompt.
     prompt_limit = None if fields.get("output_ids") == [] else context
     line = validate(_Line, fields, context={"prompt_ids": prompt_limit, "output_ids": context})
+    settings = sampling_fields.read(fields)
     return Rollout(
         prompt_ids=line.prompt_ids,
         tokens=line.output_ids,
         logprobs=_logprobs(fields, len(line.output_ids)) if with_logprobs else None,
-        sampling=sampling_fields.read(fields).params,
+        sampling=settings.params,
         fingerprint=line.fingerprint.to_fingerprint() if line.fingerprint else None,
         adapter_digest=line.adapter_digest,
         hidden_states=line.hidden_states,
         routed_experts=line.routed_experts,
+        allowed_tokens=_allowed_tokens(fields, settings.grammar, len(line.output_ids)),
     )

@@ -9,7 +9,7 @@ from parity_service.rollouts.validation import Int64, JsonModel, JsonObject, val
 from samebits.errors import InvalidInputError
 from samebits_client import SamplingParams
 from samebits_client.rollout_json import edits_from_json
-from samebits_client.sampling_params import NEUTRAL_EDITS
+from samebits_client.sampling_params import GRAMMARS, NEUTRAL_EDITS
 from samebits_client.seeds import SEED_HEX_FIELD, seed_from_json
 
 SETTINGS = ("temperature", "top_k", "top_p", "min_p")
@@ -38,6 +38,7 @@ class Settings:
     params: SamplingParams
     given: bool  # whether the line has any of `SETTINGS`, or a logit edit, in a place that is read
     unread: str | None  # a field that looks like a setting, was not read, and disagrees with `params`
+    grammar: str | None = None  # the kind of grammar that the settings name
 
 
 def _has_a_setting(fields: JsonObject) -> bool:
@@ -78,7 +79,7 @@ def _unread_field(fields: JsonObject, params: SamplingParams) -> str | None:
 
 
 def read(fields: JsonObject) -> Settings:
-    """Read a line's settings, and refuse those that replay cannot model, such as grammars."""
+    """Read a line's settings, and refuse those that replay cannot model, such as beam search."""
     # This brings torch, and every command imports this module.
     from samebits.head.sampling import NO_TOP_K, refuse_unmodelled
 
@@ -100,4 +101,9 @@ def read(fields: JsonObject) -> Settings:
         seed=seed,
         **edits,
     )
-    return Settings(params, given=_has_a_setting(given) or bool(params.edits), unread=_unread_field(fields, params))
+    return Settings(
+        params,
+        given=_has_a_setting(given) or bool(params.edits),
+        unread=_unread_field(fields, params),
+        grammar=next((name for name in GRAMMARS if given.get(name)), None),
+    )

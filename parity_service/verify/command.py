@@ -98,7 +98,7 @@ def _print_scored(judged: Judged) -> None:
         "fingerprint": asdict(replayed.fingerprint),
         "adapter_digest": replayed.adapter_digest,
     }
-    if record.rollout.sampling.edits:
+    if record.rollout.sampling.edits or record.rollout.allowed_tokens:
         line["version"] = EDITS_FORMAT_VERSION
     sampled_by = (record.rollout.fingerprint, record.rollout.adapter_digest)
     if sampled_by != (replayed.fingerprint, replayed.adapter_digest):  # then these describe other weights

@@ -17,7 +17,8 @@ from torch import Tensor
 from samebits.distributed.group import Group
 from samebits.head.edits import Bias, Edits, Forbidden, Index, Penalties
 from samebits.kernels.records import to_device
-from samebits_client import SamplingParams
+from samebits_client import SamplingParams, TokenMasks
+from samebits_client.token_masks import NO_MASK, expand_bitmask
 
 # In a batch of named tensors, every name that belongs to the edits starts with this.
 PREFIX = "edit_"
@@ -34,6 +35,7 @@ class Output(NamedTuple):
 
     params: SamplingParams
     tokens: Sequence[int] | NDArray[np.int64]
+    masks: TokenMasks | None = None  # the only tokens that could be drawn in each token's place; they have been checked
 
 
 def _tensor(values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
@@ -58,6 +60,10 @@ class OutputTable:
     bias_values: Tensor  # float32, of the same shape
     suppressed_sizes: Tensor  # [outputs]
     suppressed_tokens: Tensor  # [sum of those sizes]: the tokens that `min_new_tokens` holds back
+    mask_indices: Tensor  # [sum of the lengths]: each token's mask among those of its output, or -1
+    mask_counts: Tensor  # [outputs]
+    mask_sizes: Tensor  # [sum of those counts]
+    mask_bytes: Tensor  # uint8 [sum of those sizes]: the masks, still compressed, end to end
 
     @staticmethod
     def of(outputs: Sequence[Output]) -> "OutputTable":
@@ -66,6 +72,8 @@ class OutputTable:
         penalties = [(each.frequency_penalty, each.presence_penalty, each.repetition_penalty) for each in settings]
         biases = [each.logit_bias or {} for each in settings]
         suppressed = [each.suppressed_token_ids if each.min_new_tokens else () for each in settings]
+        records = [output.masks or TokenMasks([], [NO_MASK] * len(output.tokens)) for output in outputs]
+        masks = [mask for record in records for mask in record.masks]
         return OutputTable(
             penalties=_tensor(penalties, np.float32).reshape(len(outputs), len(_NO_PENALTIES)),
             min_new_tokens=_tensor([each.min_new_tokens for each in settings]),
@@ -76,6 +84,10 @@ class OutputTable:
             bias_values=_end_to_end([list(bias.values()) for bias in biases], np.float32),
             suppressed_sizes=_tensor([len(tokens) for tokens in suppressed]),
             suppressed_tokens=_end_to_end(suppressed),
+            mask_indices=_end_to_end([record.indices for record in records]),
+            mask_counts=_tensor([len(record.masks) for record in records]),
+            mask_sizes=_tensor([len(mask) for mask in masks]),
+            mask_bytes=_tensor(np.frombuffer(b"".join(masks), np.uint8), np.uint8),
         )
 
     @staticmethod
@@ -133,14 +145,19 @@ class EditedOutputs:
         places = torch.where(self.places == _NOT_EDITED, _NOT_EDITED, self.places + earlier_tokens)
         return EditedOutputs(table=self.table.gathered(group), places=group.gather(places, row_counts))
 
-    def edits(self, rows: slice, token_ids: range) -> Edits | None:
+    def edits(self, rows: slice, token_ids: range, vocabulary: int) -> Edits | None:
         """Return the edits of a chunk of the rows in one shard of the vocabulary, or None if no such row has any."""
         places = self.places[rows]
         edited_rows = (places != _NOT_EDITED).nonzero()[:, 0]
         if not len(edited_rows):
             return None
         chunk = _Chunk(self.table, rows=edited_rows, places=places[edited_rows], token_ids=token_ids)
-        return Edits(penalties=chunk.penalties(), forbidden=chunk.forbidden(), bias=chunk.bias())
+        return Edits(
+            penalties=chunk.penalties(),
+            forbidden=chunk.forbidden(),
+            grammar=chunk.grammar(vocabulary),
+            bias=chunk.bias(),
+        )
 
 
 class _Entries(NamedTuple):
@@ -221,6 +238,26 @@ class _Chunk:
         is_suppressed = self._by_row(entries, torch.ones_like(entries.places, dtype=torch.bool))
         is_too_short = self._places - self._starts < table.min_new_tokens[self._outputs]
         return Forbidden(index=entries.logits_index, mask=is_suppressed & is_too_short[:, None])
+
+    def grammar(self, vocabulary: int) -> Forbidden | None:
+        """Forbid the tokens outside each row's recorded mask. Only the chunk's distinct masks are expanded."""
+        table = self._table
+        if not len(table.mask_sizes):
+            return None
+        indices = table.mask_indices[self._places]
+        has_mask = indices != NO_MASK
+        earlier_masks = table.mask_counts.cumsum(0) - table.mask_counts
+        distinct, mask_of_row = (earlier_masks[self._outputs] + indices)[has_mask].unique(return_inverse=True)
+        if not len(distinct):
+            return None
+        ends = table.mask_sizes.cumsum(0)[distinct]
+        starts = ends - table.mask_sizes[distinct]
+        first_byte = int(starts[0])
+        compressed = table.mask_bytes[first_byte : int(ends[-1])].cpu().numpy().tobytes()
+        extents = zip((starts - first_byte).tolist(), (ends - first_byte).tolist(), strict=True)
+        expanded = np.stack([expand_bitmask(compressed[start:end], vocabulary) for start, end in extents])
+        bitmasks = to_device(torch.from_numpy(expanded), indices.device)[mask_of_row]
+        return Forbidden.outside(bitmasks, rows=self._rows[has_mask], token_ids=self._token_ids)
 
     def bias(self) -> Bias | None:
         """Give each row its output's bias."""

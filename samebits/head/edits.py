@@ -1,4 +1,4 @@
-"""The logit edits: penalties, forbidden tokens and a bias. docs/arithmetic.md states these rules.
+"""The logit edits: penalties, forbidden tokens, a grammar's mask and a bias. docs/arithmetic.md states these rules.
 
 The sampler, the trainer and replay all call `Edits.apply`. They differ only in where the counts of earlier tokens come
 from: the sampler has SGLang's running tables, and the other two have `edited_outputs.py`.
@@ -65,6 +65,16 @@ class Forbidden:
     index: Index
     mask: Tensor  # bool: whether the token is forbidden
 
+    @staticmethod
+    def outside(bitmasks: Tensor, *, rows: Tensor, token_ids: range) -> "Forbidden":
+        """In each of these `rows`, forbid the tokens that its bitmask lacks. The logits are those of `token_ids`.
+
+        `bitmasks` is uint8 [rows, bytes], and bit i of byte j stands for token 8 j + i.
+        """
+        bit_values = 1 << torch.arange(8, dtype=torch.uint8, device=bitmasks.device)
+        is_lacking = ((bitmasks[:, :, None] & bit_values) == 0).flatten(1)
+        return Forbidden(index=(rows, slice(None)), mask=is_lacking[:, token_ids.start : token_ids.stop])
+
     def apply(self, logits: Tensor) -> None:
         """Edit the logits in place."""
         logits[self.index] = logits[self.index].masked_fill(self.mask, -torch.inf)
@@ -88,11 +98,12 @@ class Edits:
 
     penalties: Penalties | None = None
     forbidden: Forbidden | None = None
+    grammar: Forbidden | None = None  # the tokens outside a grammar's mask, or outside a large recorded support
     bias: Bias | None = None
 
     def apply(self, logits: Tensor) -> None:
         """Edit float32 logits [rows, tokens] in place, before they are divided by the temperature."""
-        for edit in (self.penalties, self.forbidden, self.bias):
+        for edit in (self.penalties, self.forbidden, self.grammar, self.bias):
             if edit is not None:
                 edit.apply(logits)
 

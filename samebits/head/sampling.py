@@ -22,10 +22,6 @@ _LARGEST_BIAS = 1e30
 # SGLang's sampling parameters that the head has no rule for, each with the value that changes nothing.
 UNMODELLED: Mapping[str, int | None] = {
     "beam_width": 1,
-    "json_schema": None,
-    "regex": None,
-    "ebnf": None,
-    "structural_tag": None,
     "watermark": None,
 }
 

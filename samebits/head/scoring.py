@@ -263,7 +263,8 @@ class _Scorer:
 
     def _as_sampled(self, logits: Tensor, rows: slice) -> _AsSampled:
         """Do to a chunk's logits what the sampler did. The given tensor stays as it is, for the plain logprobs."""
-        edits = self.query.edits.edits(rows, self.softmax.own_ids) if self.query.edits else None
+        softmax = self.softmax
+        edits = self.query.edits.edits(rows, softmax.own_ids, sum(softmax.widths)) if self.query.edits else None
         slopes = None
         if edits:
             slopes = edits.slopes(logits)

@@ -102,6 +102,8 @@ class _GatedDeltaRule(Function):
         kept_by_kernel: Sequence[Tensor] = ()
         if batch.tree:
             recalled = _unfolded_delta_rule(kernels, projected, weights, batch.tree)
+        elif batch.cache and batch.cache.tentative_recurrence:
+            recalled = batch.cache.tentative_recurrence(module.layer, projected, weights)
         else:
             recalled, kept_by_kernel = kernels.delta_rule(projected, weights, batch.sequences, states)
         batch.traced(f"{module.name}.recurrence", recalled)
@@ -167,11 +169,11 @@ class GatedDeltaNet(Branch):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         """Map x [rows, hidden] to [rows, hidden]."""
-        weights = self._own_weights()
+        weights = self.own_weights()
         gated = _GatedDeltaRule.apply(self.in_proj(x, batch), batch, self, weights).flatten(1)
         return self.out_proj(batch.traced(f"{self.name}.norm", gated), batch)
 
-    def _own_weights(self) -> DeltaNetWeights:
+    def own_weights(self) -> DeltaNetWeights:
         """Return the small weights of this rank's heads. Every rank holds those of all heads."""
         query_columns, key_columns, value_columns, _, heads, _ = self._share.in_proj
         convolution: Tensor = self.convolution.weight

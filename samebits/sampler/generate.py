@@ -1,5 +1,6 @@
 """SGLang's `/generate` route as records: from requests to its JSON body, and from its answers to rollouts."""
 
+import base64
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samebits.errors import InvalidInputError, PreconditionError, UnavailableError
-from samebits.sampler.protocol import KEPT_SETS, STAMP
-from samebits_client import Fingerprint, Rollout, SamplingParams, TopLogprobs
+from samebits.sampler.protocol import ALLOWED_TOKENS, KEPT_SETS, LARGE_KEPT_SETS, STAMP
+from samebits_client import Fingerprint, Rollout, SamplingParams, TokenMasks, TopLogprobs
 from samebits_client.experts import experts_from_json
 from samebits_client.rollout_json import edits_from_json, edits_to_json
 from samebits_client.rollouts import JSON_MINUS_INFINITY
@@ -32,7 +33,7 @@ class Request:
     unscored_prompt: int = 0  # but not those of so many tokens after the first, which may then come from the cache
     top_logprobs: int = 0  # also return so many likeliest tokens, wherever a logprob is returned
     salt: str | None = None  # only requests with the same salt share the prefix cache
-    notes: Sequence[str] = ()  # what else to return for each token: `TRACE`, `DIGESTS`
+    notes: Sequence[str] = ()  # flags for its `custom_params`: `TRACE`, `DIGESTS`, `NO_DRAFTS`
     hidden_states: bool = False  # also return the final hidden states, for head-only replay
 
 
@@ -97,6 +98,7 @@ def _sampling_params(request: Request) -> dict[str, Any]:
         "top_p": params.top_p,
         "min_p": params.min_p,
         **all_edits,
+        **params.grammars,
         "sampling_seed": params.seed,
         "stop": params.stop_strings,
         "stop_token_ids": params.stop_token_ids,
@@ -127,11 +129,26 @@ def parse_answer(prompt: Sequence[int], answer: dict[str, Any], *, stamped: bool
         logprobs=_logprobs(entries),
         stop_reason="length" if finish_reason.get("type") == "length" else "stop",
         kept_sets=meta.get(KEPT_SETS),
+        allowed_tokens=returned_masks(meta.get(ALLOWED_TOKENS)),
+        large_kept_sets=returned_masks(meta.get(LARGE_KEPT_SETS)),
         hidden_states=scoring_states(meta["hidden_states"], len(tokens)) if meta.get("hidden_states") else None,
     )
     if stamped:
         rollout = _with_stamp(rollout, meta)
     return Generated(rollout, meta, output_ids=answer.get("output_ids"))
+
+
+def returned_masks(entries: Sequence[Any] | None) -> TokenMasks | None:
+    """Read a set of tokens for each token, in the form that `protocol` describes. Return None if there is no set."""
+    masks: list[bytes] = []
+    indices = []
+    for entry in entries or ():
+        if isinstance(entry, str):
+            indices.append(len(masks))
+            masks.append(base64.b64decode(entry))
+        else:
+            indices.append(entry)
+    return TokenMasks(masks=masks, indices=indices) if masks else None
 
 
 def _logprobs(entries: Sequence[Sequence[Any]]) -> list[float]:

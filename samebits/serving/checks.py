@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from samebits.errors import InvalidInputError
-from samebits_client import Rollout, SamplingParams
+from samebits_client import Rollout, SamplingParams, TokenMasks
+from samebits_client.token_masks import NO_MASK, expand_bitmask
 
 if TYPE_CHECKING:
     from samebits.head.sampling import Sampling
@@ -69,6 +70,35 @@ def recorded_edits(params: SamplingParams, vocabulary: int) -> None:
     check_recorded_edits(params, vocabulary)
 
 
+def token_masks(field: str, record: TokenMasks, *, tokens: int, vocabulary: int) -> None:
+    """Check a record of a set for each of so many `tokens`. No set may be empty, since a token was drawn from it."""
+    if len(record.indices) != tokens:
+        raise InvalidInputError(f"{field} has {len(record.indices)} indices, for {tokens} sampled tokens")
+    if len(record.masks) > tokens:
+        raise InvalidInputError(f"{field} has {len(record.masks)} masks, more than its {tokens} sampled tokens")
+    for position, index in enumerate(record.indices):
+        if not NO_MASK <= index < len(record.masks):
+            raise InvalidInputError(f"{field}.indices[{position}] is {index}, but there are {len(record.masks)} masks")
+    for index, mask in enumerate(record.masks):
+        try:
+            is_empty = not expand_bitmask(mask, vocabulary).any()
+        except ValueError as error:
+            raise InvalidInputError(f"{field}.masks[{index}] is malformed: {error}") from None
+        if is_empty:
+            raise InvalidInputError(f"{field}.masks[{index}] has no token")
+
+
+def allowed_tokens(record: TokenMasks | None, params: SamplingParams, *, tokens: int, vocabulary: int) -> None:
+    """Check the record of what a grammar allowed. Settings that name a grammar need one."""
+    if record is None:
+        if params.grammars and tokens:
+            raise InvalidInputError(f"{min(params.grammars)} needs allowed_tokens, the record of what it allowed")
+        return
+    if params.min_new_tokens:
+        raise InvalidInputError("allowed_tokens cannot be combined with min_new_tokens, as no sampler does that")
+    token_masks("allowed_tokens", record, tokens=tokens, vocabulary=vocabulary)
+
+
 def hidden_states(record: Rollout, width: int) -> None:
     """Check that a rollout has the finite `[sampled tokens, width]` hidden states that head-only replay needs."""
     if not record.tokens:
@@ -93,6 +123,7 @@ def rollout(record: Rollout, vocabulary: int, context: int) -> None:
     token_ids("output_ids", record.tokens, vocabulary)
     sampling(record.sampling)
     recorded_edits(record.sampling, vocabulary)
+    allowed_tokens(record.allowed_tokens, record.sampling, tokens=output_length, vocabulary=vocabulary)
     if record.logprobs is None:
         return
     if len(record.logprobs) != output_length:

@@ -11,6 +11,7 @@ from samebits.program import Program
 from samebits.runtime.hub import TOKENIZER_FILES, has_tokenizer
 from samebits.serving.adapter_store import AdapterStore
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, from_chunks, to_chunks
+from samebits_client.features import FEATURES
 from samebits_client.v1 import model_pb2 as pb
 from samebits_client.v1 import model_pb2_grpc
 from samebits_client.v1.types_pb2 import FileChunk
@@ -31,6 +32,7 @@ class ModelService:
             context_length=program.model.context_length,
             sites=program.lora_targets,
             components=program.components,
+            features=FEATURES,
         )
 
     def add_to(self, server: grpc.aio.Server) -> None:

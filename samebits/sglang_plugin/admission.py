@@ -15,9 +15,9 @@ import msgspec
 
 from samebits.errors import InvalidInputError
 from samebits.head.sampling import NO_TOP_K, Sampling, refuse_unmodelled
-from samebits.sglang_plugin import edits, notes
+from samebits.sglang_plugin import edits, grammars, notes
 from samebits.sglang_plugin.refusals import check_request
-from samebits_client.sampling_params import NEUTRAL_EDITS
+from samebits_client.sampling_params import GRAMMARS, NEUTRAL_EDITS
 
 if TYPE_CHECKING:
     from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
@@ -100,6 +100,7 @@ def admit(
     parameters = tokenized.sampling_params
     _check_settings(parameters)
     edits.admit(parameters, manager)
+    grammars.admit(parameters, manager)
     _widen_stop_windows(parameters)
     if parameters.max_new_tokens == 0:
         _score_unfiltered(parameters)
@@ -178,6 +179,8 @@ def _score_unfiltered(parameters: SamplingParams) -> None:
     parameters.min_p = 0.0
     for name, neutral in NEUTRAL_EDITS.items():
         setattr(parameters, name, neutral)
+    for name in GRAMMARS:
+        setattr(parameters, name, None)
 
 
 def length_limits(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from samebits.sampler.protocol import DIGESTS, KEPT_SETS, TRACE
+from samebits.sampler.protocol import NOTES
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
@@ -23,7 +23,7 @@ def drop_others_notes(
     Runs after `update_request_meta_info` has filled a response. If one request of a batch asks for a note, SGLang gives
     the others a list of nulls under its key.
     """
-    for key in (KEPT_SETS, TRACE, DIGESTS):
+    for key in NOTES:
         if key not in meta_info:
             continue
         entries = meta_info[key]
@@ -39,7 +39,7 @@ def drop_unwanted_token(
     Runs after `add_logprob_return_values` has recorded a prefill's logprobs. Beside requests that draw, SGLang draws
     for one with `max_new_tokens=0` too, and would return that logprob without its token.
     """
-    if req.is_prefill_only:
+    if req.sampling_params.max_new_tokens == 0:
         req.logprob.output_token_logprobs_val.clear()
         req.logprob.output_token_logprobs_idx.clear()
 

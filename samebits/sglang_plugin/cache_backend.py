@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.kv.decl import STATE_PART
+from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 from samebits.batch import KVCache
 from samebits.errors import UnsupportedError
-from samebits.kernels.records import RecurrentStates
+from samebits.kernels.records import DeltaNetWeights, RecurrentStates
+from samebits.sglang_plugin.speculation.recurrent import TentativeRecurrence
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
 
 
-class _StateSlots(NamedTuple):
+class StateSlots(NamedTuple):
     """Where a batch's recurrent states live. Each field is int64 `[requests]`."""
 
     own: Tensor  # the request's own slot
     snapshot: Tensor  # where the prefix cache wants a copy of its state
     snapshot_after: Tensor  # after how many of the request's rows; 0 for no copy
+
+    @staticmethod
+    def without_snapshots(own: Tensor) -> StateSlots:
+        return StateSlots(own=own, snapshot=own, snapshot_after=torch.zeros_like(own))
 
 
 def _is_plain_cache(tensor: Tensor) -> bool:
@@ -48,6 +55,14 @@ class CacheBackend(AttentionBackend):
         if asked > supported:
             raise UnsupportedError(f"SGLang's context length is {asked}; pass --context-length {supported} or less")
 
+        self.tentative: TentativeRecurrence | None = None
+        if runner.model.model.recurrent and get_spec().speculative_algorithm:
+            self.tentative = TentativeRecurrence(
+                runner.model.program,
+                max_requests=len(self.req_to_token_pool.req_to_token),
+                width=get_spec().speculative_num_draft_tokens,
+            )
+
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Allocate nothing: the kernels read only SGLang's own static buffers."""
 
@@ -57,11 +72,30 @@ class CacheBackend(AttentionBackend):
 
     def cache(self, forward_batch: ForwardBatch, *, recurrent: bool) -> KVCache:
         """Return the caches for one forward pass. Only a `recurrent` model, one with Gated DeltaNet, has states."""
-        states_of_layer = None
-        if recurrent:
-            states_of_layer = partial(self._recurrent_states, self._state_slots(forward_batch))
-        new_token_slots = forward_batch.out_cache_loc.long()
-        return KVCache(self._keys_and_values, new_token_slots, states_of_layer)
+        cache = KVCache(self._keys_and_values, slots=forward_batch.out_cache_loc.long())
+        if not recurrent:
+            return cache
+        tentative = self.tentative
+        if tentative is None or not forward_batch.forward_mode.is_target_verify():
+            return replace(cache, recurrent=partial(self._recurrent_states, self._state_slots(forward_batch)))
+
+        slots = StateSlots.without_snapshots(self.own_state_slots(forward_batch.req_pool_indices))
+        positions = forward_batch.positions.long()
+
+        def run_tentatively(layer_index: int, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
+            states = self._recurrent_states(slots, layer_index)
+            return tentative.run(layer_index, projected, weights, states, positions=positions)
+
+        return replace(cache, tentative_recurrence=run_tentatively)
+
+    def own_state_slots(self, table_rows: Tensor) -> Tensor:
+        """Return the slots, int64 `[requests]`, of the recurrent states of the requests in these rows of the pool."""
+        return self.req_to_token_pool.get_mamba_indices(table_rows).long()
+
+    def commit_recurrence(self, slots: StateSlots, *, positions: Tensor, accepted: Tensor) -> None:
+        """After a verify pass, advance each request's recurrent states over its `accepted` rows."""
+        assert self.tentative is not None
+        self.tentative.commit(partial(self._recurrent_states, slots), positions=positions, accepted=accepted)
 
     def _keys_and_values(self, layer_index: int) -> tuple[Tensor, Tensor]:
         """Return a layer's whole KV cache: keys and values, each `[slots, kv_heads, head size]`."""
@@ -72,7 +106,7 @@ class CacheBackend(AttentionBackend):
             raise UnsupportedError("SGLang's cache must be bf16, laid out as [slots, heads, size]")
         return keys, values
 
-    def _recurrent_states(self, slots: _StateSlots, layer_index: int) -> RecurrentStates:
+    def _recurrent_states(self, slots: StateSlots, layer_index: int) -> RecurrentStates:
         """Return a Gated DeltaNet layer's states, which SGLang keeps in its pool for Mamba."""
         location = self.kv_layers.read(layer_index, STATE_PART)
         stored = location.view.mamba2_layer_cache(location.view_layer_id)
@@ -86,19 +120,19 @@ class CacheBackend(AttentionBackend):
             window=window, matrix=matrix, slots=slots.own, copy_slots=slots.snapshot, copy_after=slots.snapshot_after
         )
 
-    def _state_slots(self, forward_batch: ForwardBatch) -> _StateSlots:
-        own = self.req_to_token_pool.get_mamba_indices(forward_batch.req_pool_indices).long()
+    def _state_slots(self, forward_batch: ForwardBatch) -> StateSlots:
+        own = self.own_state_slots(forward_batch.req_pool_indices)
         is_decode = forward_batch.forward_mode.is_decode()
         if is_decode:
             # The rows that pad a CUDA graph's batch write to slot 0 of each pool, which no request has.
             is_real_row = forward_batch.out_cache_loc != 0
             own = own * is_real_row
         if forward_batch.mamba_track_mask is None:
-            return _StateSlots(own=own, snapshot=own, snapshot_after=torch.zeros_like(own))
+            return StateSlots.without_snapshots(own)
 
         # A decode step's snapshot follows its one row, unless that is padding. A prefill's is at a chunk's boundary.
         rows_before_snapshot = (own != 0) if is_decode else forward_batch.mamba_track_aligned_lens()
-        return _StateSlots(
+        return StateSlots(
             own=own,
             snapshot=forward_batch.mamba_track_indices.long(),
             snapshot_after=forward_batch.mamba_track_mask.long() * rows_before_snapshot,

@@ -28,20 +28,36 @@ from sglang.srt.server_args import ServerArgs
 
 from samebits.errors import UnsupportedError
 from samebits.sampler.protocol import DIGESTS
-from samebits.sglang_plugin import NAME, TESTED_VERSION, admission, answers, edits, forking, notes, openai_routes, stamp
+from samebits.sglang_plugin import (
+    NAME,
+    TESTED_VERSION,
+    admission,
+    answers,
+    edits,
+    forking,
+    grammar_errors,
+    notes,
+    openai_routes,
+    stamp,
+)
 from samebits.sglang_plugin.adapters import AdapterSlots
 from samebits.sglang_plugin.cache_backend import CacheBackend
 from samebits.sglang_plugin.model import ExactModel
 from samebits.sglang_plugin.refusals import check_refused_names_exist
 from samebits.sglang_plugin.sampler import ExactSampler
+from samebits.sglang_plugin.speculation import scheduling
 
 if TYPE_CHECKING:
     from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+    from starlette.requests import Request
+
+    from samebits.sglang_plugin.openai_routes import Answers
 
 _log = logging.getLogger(__name__)
 
@@ -94,6 +110,17 @@ def _schedule_versions_in_turn(
     return is_its_turn and original(scheduler, req, running_lora_ids)
 
 
+def _watch_answers(
+    original: Callable[..., Answers],
+    manager: TokenizerManager,
+    request: GenerateReqInput,
+    http_request: Request | None = None,
+) -> Answers:
+    """Join the two hooks around `generate_request`, since SGLang warns if a target has several."""
+    answers = openai_routes.record_answers(original, manager, request, http_request)
+    return grammar_errors.with_fields_named(answers, request, http_request)
+
+
 def _leave_graph_for_digests(
     original: Callable[..., bool], runner: DecodeCudaGraphRunner, forward_batch: ForwardBatch
 ) -> bool:
@@ -107,6 +134,8 @@ _OPENAI_ROUTE = "entrypoints.openai.serving_base.OpenAIServingBase"
 _TOKENIZER_MANAGER = "managers.tokenizer_manager.TokenizerManager"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _GRAPH_RUNNER = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
+_KV_POOL = "mem_cache.memory_pool.MHATokenToKVPool"
+_POOL_SIZES = "mem_cache.kv_cache_configurator"
 _SAMPLING_INFO = "sampling.sampling_batch_info.SamplingBatchInfo"
 _RESULT_PROCESSOR = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 _LOGPROB_PROCESSOR = "managers.scheduler_components.logprob_result_processor.SchedulerLogprobResultProcessor"
@@ -122,14 +151,22 @@ HOOKS = (
     Hook(HookType.AROUND, "managers.utils.get_request_length_limits", admission.length_limits),
     # A request arrives.
     Hook(HookType.AROUND, f"{_OPENAI_ROUTE}.handle_request", openai_routes.add_rollouts),
-    Hook(HookType.AROUND, f"{_TOKENIZER_MANAGER}.generate_request", openai_routes.record_answers),
+    Hook(HookType.AROUND, f"{_TOKENIZER_MANAGER}.generate_request", _watch_answers),
     Hook(HookType.BEFORE, f"{_TOKENIZER_MANAGER}.generate_request", admission.choose_adapter),
     Hook(HookType.AROUND, f"{_TOKENIZER_MANAGER}._create_tokenized_object", admission.admit),
     # The scheduler runs a batch.
     Hook(HookType.AROUND, f"{_SCHEDULER}.can_schedule_lora_req", _schedule_versions_in_turn),
     Hook(HookType.AFTER, f"{_SAMPLING_INFO}.set_launch_state", notes.begin_pass),
     Hook(HookType.AROUND, f"{_GRAPH_RUNNER}.can_run_graph", _leave_graph_for_digests),
-    Hook(HookType.REPLACE, "sampling.sampling_pipeline._adjust_before_watermark", edits.edit_logits),
+    Hook(HookType.REPLACE, "sampling.sampling_pipeline._adjust_before_watermark", edits.leave_logits_alone),
+    Hook(HookType.REPLACE, "sampling.penalties.PenaltyStatePool.accumulate", edits.count_tokens),
+    # It speculates.
+    Hook(HookType.REPLACE, "speculative.spec_info.SpeculativeAlgorithm.create_worker", scheduling.worker_class),
+    Hook(HookType.REPLACE, "sampling.sampling_params_pool._any_row_with_seed", scheduling.any_row_draws),
+    Hook(HookType.AROUND, f"{_SCHEDULER}._handle_generate_request", scheduling.allow_min_p),
+    Hook(HookType.AROUND, "mem_cache.allocation.assign_req_to_token_pool_func", scheduling.extend_page_table),
+    Hook(HookType.REPLACE, f"{_KV_POOL}._init_kv_copy_and_warmup", scheduling.skip_kv_mover),
+    Hook(HookType.REPLACE, f"{_POOL_SIZES}._pd_prefill_skips_mamba_spec_state", scheduling.skip_states_of_drafts),
     # An answer leaves.
     Hook(HookType.AFTER, f"{_RESULT_PROCESSOR}._maybe_collect_customized_info", stamp.stamp_response),
     Hook(HookType.AFTER, f"{_LOGPROB_PROCESSOR}.add_logprob_return_values", answers.drop_unwanted_token),

@@ -1,7 +1,8 @@
 """The model as SGLang calls it: from its forward batch to our batch record, and from hidden states to its outputs.
 
-SGLang runs two kinds of step. In a prefill (its word is "extend"), each request has a run of new rows. In a decode
-step, each has one.
+SGLang runs three kinds of step. In a prefill (its word is "extend"), each request has a run of new rows. In a decode
+step, each has one. Under speculation a verify pass takes that step's place: each request has the same number of rows,
+and every one of them runs as a decode row.
 """
 
 from __future__ import annotations
@@ -74,6 +75,7 @@ class ExactModel(nn.Module):
         tensor.shard(self.model, self._group, flag="--tp-size")
         self.adapters: AdapterSlots | None = None  # they enter themselves here, once SGLang has made them
         self._has_weights = False
+        self._speculates = bool(get_server_args().speculative_algorithm)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Ignore SGLang's tensors, and read the folder as the trainer does, so the fingerprint names what serves."""
@@ -89,17 +91,16 @@ class ExactModel(nn.Module):
     ) -> LogitsProcessorOutput:
         """Run one step over `input_ids` at `positions`, both `[rows]`.
 
-        The output has the float32 logits of each request's last row, `[requests, vocabulary]`, and whatever else the
-        requests asked for.
+        The output has the float32 logits of each request's last row, `[requests, vocabulary]`, or in a verify pass
+        those of all rows. It also has whatever else the requests asked for.
         """
         backend: CacheBackend = get_attn_backend()
-        is_decode = forward_batch.forward_mode.is_decode()
+        is_prefill = _is_prefill(forward_batch)
         sequences = _sequences(positions, forward_batch, backend)
         lora_by_request = self.adapters.lora_by_request(forward_batch) if self.adapters else {}
         lora_by_row = lora_by_request
-        if isinstance(lora_by_request, MixedLora) and not is_decode:
-            slots = lora_by_request.slots.repeat_interleave(forward_batch.extend_seq_lens, output_size=len(input_ids))
-            lora_by_row = MixedLora(lora_by_request.adapters, slots)
+        if isinstance(lora_by_request, MixedLora):
+            lora_by_row = MixedLora(lora_by_request.adapters, _by_row(lora_by_request.slots, forward_batch))
         cache = backend.cache(forward_batch, recurrent=self.model.recurrent)
         batch = Batch(self.program.kernels, tokens=input_ids, sequences=sequences, lora=lora_by_row, cache=cache)
         digests = Digests() if notes.rows_asking_for(forward_batch.sampling_info, DIGESTS) else None
@@ -108,17 +109,24 @@ class ExactModel(nn.Module):
         hidden = self.model(batch)
         self._record_experts(batch)
         last_hidden = hidden if sequences.starts is None else hidden[sequences.starts[1:] - 1]
-        output = LogitsProcessorOutput(next_token_logits=self._logits(last_hidden, lora_by_request))
+        logits = self._logits(last_hidden, lora_by_request if is_prefill else lora_by_row)
+        output = LogitsProcessorOutput(next_token_logits=logits)
+        if self._speculates:
+            output.last_hidden_states = hidden  # for the drafter. SGLang means the last layer's by this name.
 
         if digests:
             _record_digests(digests, forward_batch, positions=positions, logits=output.next_token_logits)
         hidden_mode = forward_batch.capture_hidden_mode
         if hidden_mode is not None and hidden_mode.need_capture():
             output.hidden_states = hidden if hidden_mode.is_full() else last_hidden
-        if not is_decode and extend_reads_input_logprobs(forward_batch):
+        if is_prefill and extend_reads_input_logprobs(forward_batch):
             scorer = PromptScorer(self.program, self._logits, hidden=hidden, lora=lora_by_row)
             scorer.write_logprobs(output, forward_batch)
         return output
+
+    def base_logits(self, hidden: Tensor) -> Tensor:
+        """Return the logits that a drafter's `hidden` states give, with no adapter."""
+        return self._logits(hidden, lora={})
 
     def _logits(self, hidden: Tensor, lora: Lora) -> Tensor:
         """Return float32 logits `[rows, vocabulary]` for `hidden` `[rows, hidden size]`, on every rank."""
@@ -146,28 +154,51 @@ class ExactModel(nn.Module):
             capturer.device_cache.capture(all_layers, routing.table(batch.chosen_experts))
 
 
+def _is_prefill(forward_batch: ForwardBatch) -> bool:
+    mode = forward_batch.forward_mode
+    return not (mode.is_decode() or mode.is_target_verify())
+
+
+def _decode_width(forward_batch: ForwardBatch) -> int:
+    """Return how many rows each request has in a decode step or a verify pass."""
+    return len(forward_batch.input_ids) // forward_batch.batch_size
+
+
+def _by_row(values: Tensor, forward_batch: ForwardBatch) -> Tensor:
+    """Give each row its request's entry of `values` `[requests]`."""
+    if _is_prefill(forward_batch):
+        return values.repeat_interleave(forward_batch.extend_seq_lens, output_size=len(forward_batch.input_ids))
+    if forward_batch.forward_mode.is_decode():
+        return values
+    return values.repeat_interleave(_decode_width(forward_batch))
+
+
 def _sequences(positions: Tensor, forward_batch: ForwardBatch, backend: CacheBackend) -> Sequences:
     """Describe which rows form each request, and where its past keys are in the KV cache."""
-    if forward_batch.forward_mode.is_decode():
-        starts = None
-        max_length = 1
-    else:
+    table_rows = forward_batch.req_pool_indices.long()
+    if _is_prefill(forward_batch):
         starts = nn.functional.pad(forward_batch.extend_seq_lens.cumsum(0), (1, 0))
         max_length = max(forward_batch.extend_seq_lens_cpu, default=1)
+    else:
+        starts = None
+        max_length = 1
+        table_rows = _by_row(table_rows, forward_batch)
     return Sequences(
         positions=positions.long(),
         starts=starts,
         max_length=max_length,
         page_table=backend.req_to_token_pool.req_to_token,
-        table_rows=forward_batch.req_pool_indices.long(),
+        table_rows=table_rows,
     )
 
 
 def _record_digests(digests: Digests, forward_batch: ForwardBatch, *, positions: Tensor, logits: Tensor) -> None:
     """Complete a pass's digests with those of its logits, and keep them for the requests that asked."""
-    is_decode = forward_batch.forward_mode.is_decode()
-    lengths = [1] * len(positions) if is_decode else forward_batch.extend_seq_lens_cpu
-    ends = list(accumulate(lengths))
-    last_rows = torch.tensor(ends, device=logits.device) - 1
-    digests.add_logits(last_rows, row_digests(logits))
+    if _is_prefill(forward_batch):
+        ends = list(accumulate(forward_batch.extend_seq_lens_cpu))
+        rows_with_logits = torch.tensor(ends, device=logits.device) - 1
+    else:
+        ends = list(accumulate([_decode_width(forward_batch)] * forward_batch.batch_size))
+        rows_with_logits = torch.arange(len(positions), device=logits.device)
+    digests.add_logits(rows_with_logits, row_digests(logits))
     notes.keep_digests(forward_batch.sampling_info, digests, positions=positions.tolist(), ends=ends)

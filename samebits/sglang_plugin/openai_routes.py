@@ -21,7 +21,7 @@ from sglang.srt.utils.json_response import model_json_response
 from starlette.responses import Response, StreamingResponse
 
 from samebits.sampler.generate import parse_answer
-from samebits.sampler.protocol import KEPT_SETS, STAMP
+from samebits.sampler.protocol import ALLOWED_TOKENS, KEPT_SETS, LARGE_KEPT_SETS, STAMP
 from samebits_client import Rollout
 from samebits_client.chat_completions import ROLLOUT_FIELD
 
@@ -38,7 +38,7 @@ Lines = dict[int, dict[str, Any]]  # each finished choice's line of a rollouts f
 _LINES_KEY = "samebits.lines"  # in the HTTP request's scope, where both hooks can reach them
 _EVENT_PREFIX = "data: "
 # Under `--incremental-streaming-output`, each answer of a stream has only the new entries of these lists.
-_GROWING_LISTS = ("output_token_logprobs", "output_top_logprobs", STAMP, KEPT_SETS)
+_GROWING_LISTS = ("output_token_logprobs", "output_top_logprobs", STAMP, KEPT_SETS, LARGE_KEPT_SETS, ALLOWED_TOKENS)
 
 
 async def add_rollouts(

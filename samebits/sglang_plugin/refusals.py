@@ -14,7 +14,8 @@ from samebits.head.sampling import UNMODELLED, refuse_unmodelled
 from samebits.models.base import LanguageModel
 from samebits.parallel.tensor import check_shares
 from samebits.sglang_plugin import NAME
-from samebits_client.sampling_params import NEUTRAL_EDITS
+from samebits.sglang_plugin.speculation.flags import NGRAM
+from samebits_client.sampling_params import GRAMMARS, NEUTRAL_EDITS
 
 if TYPE_CHECKING:
     from sglang.srt.managers.io_struct import GenerateReqInput
@@ -38,8 +39,11 @@ _EDITS_LOGITS = "it changes the logits in a way that replay cannot model"
 
 _REFUSED_FLAGS = (
     _Refusal(
-        flags=("speculative_algorithm",), reason="speculative decoding does not draw tokens by the exact head's rule"
+        flags=("speculative_algorithm",),
+        allowed=(NGRAM,),  # `speculation.flags` turns each algorithm that is served into this one
+        reason="its verify step does not draw tokens by the exact head's rule",
     ),
+    _Refusal(flags=("grammar_backend",), allowed=("xgrammar", "none"), reason="the plugin reads only xgrammar's masks"),
     _Refusal(
         flags=("kv_cache_dtype",),
         allowed=("auto", "bf16", "bfloat16"),
@@ -86,7 +90,9 @@ _REFUSED_FLAGS = (
         ),
         reason=_OTHER_ARITHMETIC,
     ),
-    _Refusal(flags=("enable_watermark", "enable_custom_logit_processor"), reason=_EDITS_LOGITS),
+    _Refusal(
+        flags=("enable_watermark", "enable_custom_logit_processor", "enable_strict_thinking"), reason=_EDITS_LOGITS
+    ),
     _Refusal(
         flags=(
             "pp_size",
@@ -145,7 +151,7 @@ def check_refused_names_exist(*, flags: type, request: type, parameters: type) -
     for refusal in _REFUSED_FLAGS:
         _require_fields(flags, refusal.flags)
     _require_fields(request, _REFUSED_REQUEST_FIELDS)
-    _require_fields(parameters, [*UNMODELLED, *NEUTRAL_EDITS, *_INTERNAL_PARAMETERS])
+    _require_fields(parameters, [*UNMODELLED, *NEUTRAL_EDITS, *GRAMMARS, *_INTERNAL_PARAMETERS])
 
 
 @cache

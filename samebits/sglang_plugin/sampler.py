@@ -6,10 +6,13 @@ which the trainer will score the same token.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput, SamplingMaskOutput
 from sglang.srt.layers.sampler import Sampler
 from sglang.srt.runtime_context import get_device, get_model
@@ -18,18 +21,58 @@ from typing_extensions import override
 
 from samebits import head
 from samebits.kernels import select
-from samebits.kernels.records import RowSampling
+from samebits.kernels.records import Distribution, RowSampling
 from samebits.loading.checkpoint import read_config
 from samebits.models import FAMILIES
-from samebits.sampler.protocol import KEPT_SETS, MAX_KEPT_SET
-from samebits.sglang_plugin import notes
+from samebits.sampler.protocol import ALLOWED_TOKENS, KEPT_SETS, LARGE_KEPT_SETS, MAX_KEPT_SET
+from samebits.sglang_plugin import edits, grammars, notes
+from samebits.sglang_plugin.drafts import Drafts
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Step:
+    """The rows to draw for: one for each request, or in a verify pass several."""
+
+    info: SamplingBatchInfo
+    positions: Tensor  # [rows]: of each row's input token
+    drafts: Drafts | None = None
+    return_logprob: bool = False
+    top_logprobs_nums: list[int]  # for each request, how many likeliest tokens it wants the logprobs of
+    token_ids_logprobs: list[list[int] | None]  # and which named tokens
+
+    @property
+    def width(self) -> int:
+        return self.drafts.width if self.drafts else 1
+
+    def by_row(self, values: Tensor) -> Tensor:
+        """Give each row its request's entry of `values`."""
+        values = values.reshape(-1)
+        return values.repeat_interleave(self.width) if self.drafts else values.contiguous()
+
+    def listed_by_row(self, values: list[T]) -> list[T]:
+        """Do the same for a list."""
+        return [value for value in values for _ in range(self.width)]
+
+    def sampling(self) -> RowSampling:
+        """Return SGLang's settings as the head takes them."""
+        info = self.info
+        return RowSampling(
+            temperature=self.by_row(info.temperatures),
+            top_k=self.by_row(info.top_ks),
+            top_p=self.by_row(info.top_ps),
+            min_p=self.by_row(info.min_ps),
+            ranked=info.facts.need_top_k or info.facts.need_top_p,
+        )
 
 
 class ExactSampler(Sampler):
-    """Takes the place of SGLang's sampler."""
+    """Takes the place of SGLang's sampler, and of the stage before it that edits the logits."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,44 +93,85 @@ class ExactSampler(Sampler):
     ) -> Tensor:
         """Draw each request's next token, `[requests]`, and write the logprobs that were asked for into `output`.
 
-        `output` has the logits, `[requests, vocabulary]`, of the rows at `positions`, after `edits.edit_logits`. Each
-        request may also ask for the logprobs of its `top_logprobs_nums` likeliest tokens, and of its
-        `token_ids_logprobs`.
+        `output` has the model's logits, `[requests, vocabulary]`, of the rows at `positions`.
         """
-        facts = info.facts
-        if facts.grammar or facts.watermark or facts.custom_logit_processor or facts.sanitize:
+        step = _Step(
+            info=info,
+            positions=positions,
+            return_logprob=return_logprob,
+            top_logprobs_nums=top_logprobs_nums,
+            token_ids_logprobs=token_ids_logprobs,
+        )
+        return self._draw(output, step)
+
+    def verify(self, output: LogitsProcessorOutput, batch: ScheduleBatch, drafts: Drafts) -> Tensor:
+        """Do the same for every row of a verify pass, and return the tokens as `[requests, width]`."""
+        step = _Step(
+            info=batch.sampling_info,
+            positions=drafts.positions.flatten(),
+            drafts=drafts,
+            return_logprob=batch.return_logprob,
+            top_logprobs_nums=batch.top_logprobs_nums,
+            token_ids_logprobs=batch.token_ids_logprobs,
+        )
+        tokens = self._draw(output, step)
+        if batch.return_logprob:
+            output.next_token_logprobs = output.next_token_logprobs.view(-1, drafts.width)
+        return tokens.view(-1, drafts.width)
+
+    def guess(self, logits: Tensor, info: SamplingBatchInfo, positions: Tensor) -> Tensor:
+        """Return the tokens `[requests]` that the requests would draw from a drafter's logits, without their edits."""
+        step = _Step(info=info, positions=positions, top_logprobs_nums=[], token_ids_logprobs=[])
+        logits, sampling = self._contract.temper(logits, step.sampling())
+        return self._tokens(logits, self._kernels.distribution(logits, sampling), step)
+
+    def _draw(self, output: LogitsProcessorOutput, step: _Step) -> Tensor:
+        info = step.info
+        if info.facts.watermark or info.facts.custom_logit_processor or info.facts.sanitize:
             raise RuntimeError("samebits: this step needs a change to the logits that replay could not repeat")
         kernels = self._kernels
-        logits, sampling = self._contract.temper(output.next_token_logits, _row_sampling(info))
+        masks = grammars.step_masks(info, step.drafts)
+        edits.edit_logits(output.next_token_logits, info, drafts=step.drafts, masks=masks)
+        logits, sampling = self._contract.temper(output.next_token_logits, step.sampling())
         distribution = kernels.distribution(logits, sampling)
-        # Every request is given a seed on arrival. SGLang leaves them out only when all rows are greedy.
-        seeds = torch.zeros_like(distribution.cut) if info.facts.all_greedy else info.sampling_seeds.contiguous()
-        # A draw depends only on the seed and on the new token's position, so replay can repeat it.
-        new_positions = positions.long() + 1
-        tokens = kernels.draw(logits, distribution, seeds, new_positions)
+        tokens = self._tokens(logits, distribution, step)
 
-        notes_by_row = notes.attach_step_notes(output, info)
-        rows_recording_support = notes.rows_asking_for(info, KEPT_SETS)
+        notes_by_row = notes.attach_step_notes(output, info, width=step.width)
+        if masks:
+            for row, bitmask in zip(masks.rows, masks.bitmasks.numpy(), strict=True):
+                notes_by_row.setdefault(row, {})[ALLOWED_TOKENS] = bitmask
+        requests_recording_support = notes.rows_asking_for(info, KEPT_SETS)
         wants_masks = info.sampling_mask_batch_indices is not None
-        wants_alternatives = return_logprob and (
-            any(top_logprobs_nums) or any(ids is not None for ids in token_ids_logprobs)
+        wants_alternatives = step.return_logprob and (
+            any(step.top_logprobs_nums) or any(ids is not None for ids in step.token_ids_logprobs)
         )
-        if not (wants_alternatives or rows_recording_support or wants_masks):
-            if return_logprob:
+        if not (wants_alternatives or requests_recording_support or wants_masks):
+            if step.return_logprob:
                 output.next_token_logprobs = kernels.logprobs(logits, distribution, tokens)
             return tokens
 
         all_logprobs = kernels.logprobs(logits, distribution, tokens=None)  # -inf outside the sampling support
-        for row in rows_recording_support:
-            notes_by_row[row][KEPT_SETS] = _sampling_support(all_logprobs[row])
+        for request in requests_recording_support:
+            rows = range(request * step.width, (request + 1) * step.width)
+            supports = all_logprobs[rows.start : rows.stop].isfinite().cpu().numpy()
+            for row, is_kept in zip(rows, supports, strict=True):
+                notes_by_row[row] |= _support_notes(is_kept)
         if wants_masks:
             output.sampling_mask_output = self._sampling_masks(all_logprobs, tokens, info)
-        if return_logprob:
-            result = self.output_logprob_processor.compute_logprobs(
-                all_logprobs, top_logprobs_nums, token_ids_logprobs, tokens
-            )
+        if step.return_logprob:
+            top_counts = step.listed_by_row(step.top_logprobs_nums)
+            named_tokens = step.listed_by_row(step.token_ids_logprobs)
+            result = self.output_logprob_processor.compute_logprobs(all_logprobs, top_counts, named_tokens, tokens)
             result.write_output_to(output)
         return tokens
+
+    def _tokens(self, logits: Tensor, distribution: Distribution, step: _Step) -> Tensor:
+        info = step.info
+        # Every request is given a seed on arrival. SGLang leaves them out only when all rows are greedy.
+        seeds = torch.zeros_like(distribution.cut) if info.facts.all_greedy else step.by_row(info.sampling_seeds)
+        # A draw depends only on the seed and on the new token's position, so replay can repeat it.
+        new_positions = step.positions.long() + 1
+        return self._kernels.draw(logits, distribution, seeds, new_positions)
 
     @override
     def compute_logprobs_only(
@@ -124,18 +208,8 @@ class ExactSampler(Sampler):
         )
 
 
-def _row_sampling(info: SamplingBatchInfo) -> RowSampling:
-    """Return SGLang's settings as the head takes them, each `[requests]`."""
-    return RowSampling(
-        temperature=info.temperatures.reshape(-1).contiguous(),
-        top_k=info.top_ks.reshape(-1).contiguous(),
-        top_p=info.top_ps.reshape(-1).contiguous(),
-        min_p=info.min_ps.reshape(-1).contiguous(),
-        ranked=info.facts.need_top_k or info.facts.need_top_p,
-    )
-
-
-def _sampling_support(logprobs: Tensor) -> list[int]:
-    """Return the tokens that one row's `logprobs` `[vocabulary]` keep, or none if they are too many to record."""
-    support = logprobs.isfinite().nonzero()[:, 0]
-    return support.tolist() if len(support) <= MAX_KEPT_SET else []
+def _support_notes(is_kept: NDArray[np.bool_]) -> notes.TokenNotes:
+    """Describe one row's sampling support, `[vocabulary]`: by its tokens if they are few, and else by a bitmask."""
+    if np.count_nonzero(is_kept) <= MAX_KEPT_SET:
+        return {KEPT_SETS: np.flatnonzero(is_kept).tolist(), LARGE_KEPT_SETS: None}
+    return {KEPT_SETS: [], LARGE_KEPT_SETS: np.packbits(is_kept, bitorder="little")}

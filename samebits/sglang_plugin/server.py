@@ -31,6 +31,7 @@ from samebits.sglang_plugin import (
     forking,
     stand_ins,
 )
+from samebits.sglang_plugin.speculation import flags as speculation_flags
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 
 MISSING = stand_ins.install()  # the compiled packages that this environment lacks
 
-_COMMON_FLAGS = ("--sleep-on-idle", "--grammar-backend=none", "--disable-multimodal")
+_COMMON_FLAGS = ("--sleep-on-idle", "--disable-multimodal")
 _CPU_FLAGS = ("--device=cpu", "--chunked-prefill-size=256", "--disable-overlap-schedule", "--disable-decode-cuda-graph")
 _PLUGIN_FLAGS = (
     f"--attention-backend={NAME}",
@@ -145,12 +146,15 @@ def _checked_server_args(arguments: list[str]) -> ServerArgs:
     """Parse the flags with the model's defaults. An unsupported model or flag is refused before any worker starts."""
     from sglang.srt.server_args import prepare_server_args
 
+    from samebits.loading import mtp
     from samebits.loading.checkpoint import Checkpoint
     from samebits.sglang_plugin.refusals import check_flags, check_tensor_parallelism
 
     folder = arguments[arguments.index("--model-path") + 1]
     checkpoint = Checkpoint(folder, legacy=bool(os.environ.get(LEGACY_WEIGHTS)))
     model = checkpoint.build(torch.device("meta"))
+    if speculation_flags.drafter_name() == speculation_flags.MTP:
+        mtp.checked_files(checkpoint)
     server_args = prepare_server_args(_flags_for_model(model, arguments) + arguments)
     check_flags(server_args)
     if not server_args.api_key and not os.environ.get(ALLOW_UNAUTHENTICATED):
@@ -191,9 +195,9 @@ def main(arguments: list[str]) -> None:
     """Run SGLang's HTTP server with these flags, until it is stopped."""
     machine_flags = _set_up_for_machine(arguments)
     if _plugin_is_on():
-        _run_with_plugin(machine_flags + _set_up_for_plugin() + arguments)
+        _run_with_plugin(machine_flags + _set_up_for_plugin() + speculation_flags.set_up(arguments))
     else:
-        _run_stock(machine_flags + arguments)
+        _run_stock([*machine_flags, "--grammar-backend=none", *arguments])
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from samebits.sglang_plugin import edits, notes
 from samebits.sglang_plugin.cache_backend import CacheBackend
 from samebits.sglang_plugin.model import ExactModel
 from samebits.sglang_plugin.sampler import ExactSampler
+from samebits.sglang_plugin.speculation import flags
 
 if TYPE_CHECKING:
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
@@ -66,23 +67,23 @@ def _stamp_of(req: Req, model: ExactModel) -> dict[str, object]:
 def stamp_response(
     _result: None,
     processor: SchedulerBatchResultProcessor,
-    row: int,
+    request: int,
     req: Req,
     output: LogitsProcessorOutput,
-    *args: object,
-    **kwargs: object,
+    num_new_tokens: int = 1,
 ) -> None:
     """Add the stamp to a response with its first token, and with each token the notes that it asked for.
 
-    Runs after `_maybe_collect_customized_info`, which SGLang calls for every token that a request commits. What is in
+    Runs after `_maybe_collect_customized_info`, which SGLang calls whenever a request commits tokens. What is in
     `req.customized_info` reaches the response's `meta_info`.
     """
     if req.customized_info is None or STAMP not in req.customized_info:
         model = _live_model(processor.model_worker.model_runner)
         stamp = json.dumps(_stamp_of(req, model))
         req.customized_info = {**(req.customized_info or {}), STAMP: [stamp]}
-    for key, note in notes.take_token_notes(output, row).items():
-        req.customized_info.setdefault(key, []).append(note)
+    for column in range(num_new_tokens):
+        for key, note in notes.take_token_notes(output, req, request=request, column=column).items():
+            req.customized_info.setdefault(key, []).append(note)
 
 
 def describe_server(result: GetInternalStateReqOutput, scheduler: Scheduler, *args: object, **kwargs: object) -> None:
@@ -98,5 +99,8 @@ def describe_server(result: GetInternalStateReqOutput, scheduler: Scheduler, *ar
     result.internal_state[STAMP] = {
         "fingerprint": asdict(model.fingerprint),
         "adapters": digests_by_name,
-        "logit_edits": True,  # earlier releases refuse them, so the gate has to know
+        # Earlier releases refuse these three, so the gate has to know.
+        "logit_edits": True,
+        "grammars": scheduler.grammar_manager.grammar_backend is not None,
+        "drafter": flags.drafter_name(),
     }

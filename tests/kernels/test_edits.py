@@ -1,5 +1,7 @@
 """The logit edits follow the rule, mean what SGLang's own code means, and pass the gradient on."""
 
+from itertools import chain
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from samebits import head
 from samebits.head import edited_outputs, scoring
 from samebits.head.edited_outputs import EditedOutputs, Output
 from samebits.head.sampling import Sampling
-from samebits_client import SamplingParams
+from samebits_client import SamplingParams, TokenMasks
 from tests.kernels.inputs import SEEDS
 from tests.support import statement
 from tests.support.assertions import assert_same_bits, numpy
@@ -28,7 +30,9 @@ PARAMS = st.builds(
     min_new_tokens=st.sampled_from([0, 1, 6, 99]),
     suppressed_token_ids=st.lists(TOKENS, min_size=1, max_size=3),
 )
-OUTPUTS = st.lists(st.builds(Output, PARAMS, st.lists(TOKENS, min_size=1, max_size=30)), min_size=1, max_size=4)
+OUTPUTS = st.lists(
+    st.builds(Output, PARAMS, st.lists(TOKENS, min_size=1, max_size=30), st.none()), min_size=1, max_size=4
+)
 
 
 def head_edits(outputs, device):
@@ -62,9 +66,33 @@ def test_edits_follow_the_rule_in_any_chunks_and_shards(native_kernels, seed, ou
     for start in range(0, len(logits), chunk_rows):
         rows = slice(start, start + chunk_rows)
         for token_ids in (range(shard_start), range(shard_start, VOCABULARY)):
-            edits = edited.edits(rows, token_ids)
+            edits = edited.edits(rows, token_ids, VOCABULARY)
             if edits:
                 edits.apply(logits[rows, token_ids.start : token_ids.stop])
+    assert_same_bits(logits, expected)
+
+
+@settings(max_examples=20)
+@given(seed=SEEDS, outputs=OUTPUTS, chunk_rows=st.sampled_from([3, 200]), shard_start=TOKENS)
+def test_recorded_masks_follow_the_rule_in_any_chunks_and_shards(
+    native_kernels, seed, outputs, chunk_rows, shard_start
+):
+    logits = random_logits(seed, outputs, native_kernels.device)
+    generator = np.random.default_rng(seed)
+    choices = [None, [VOCABULARY - 1], [0, 8], list(range(1, VOCABULARY))]
+    sets = [[choices[generator.integers(4)] for _ in output.tokens] for output in outputs]
+    expected = stated(logits, outputs)
+    for row, allowed in enumerate(chain.from_iterable(sets)):
+        if allowed is not None:
+            expected[row, np.setdiff1d(range(VOCABULARY), allowed)] = -np.inf
+
+    masked = [each._replace(masks=TokenMasks.from_token_ids(ids)) for each, ids in zip(outputs, sets, strict=True)]
+    tensors = edited_outputs.to_tensors(masked, is_edited=np.ones(len(logits), dtype=bool))
+    edited = EditedOutputs.from_tensors(tensors, native_kernels.device)
+    for start in range(0, len(logits), chunk_rows):
+        rows = slice(start, start + chunk_rows)
+        for token_ids in (range(shard_start), range(shard_start, VOCABULARY)):
+            edited.edits(rows, token_ids, VOCABULARY).apply(logits[rows, token_ids.start : token_ids.stop])
     assert_same_bits(logits, expected)
 
 
@@ -78,7 +106,7 @@ def test_the_rule_gives_the_bits_of_sglangs_own_uncompiled_code():
         device = torch.device("cpu")
         logits = random_logits(seed, outputs, device)
         expected = edit_as_sglang(logits, steps(outputs))
-        edits = head_edits(outputs, device).edits(slice(None), range(VOCABULARY))
+        edits = head_edits(outputs, device).edits(slice(None), range(VOCABULARY), VOCABULARY)
         if edits:
             edits.apply(logits)
         assert_same_bits(logits, expected)

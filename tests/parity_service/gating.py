@@ -36,7 +36,7 @@ class BreakableSampler:
         self.fault_file.write_text("")
 
 
-def start_breakable_sampler(stack, model, *flags):
+def start_breakable_sampler(stack, model, *flags, **options):
     distribution = stack.folder / "broken_builds-0.dist-info"
     distribution.mkdir()
     (distribution / "METADATA").write_text("Metadata-Version: 2.1\nName: broken-builds\nVersion: 0\n")
@@ -46,7 +46,8 @@ def start_breakable_sampler(stack, model, *flags):
     fault_file.write_text("")
 
     python_path = ":".join([str(stack.folder), str(ROOT), *sys.path[1:]])
-    server = stack.start("sampler", model, *flags, env={"BROKEN_BUILD": str(fault_file), "PYTHONPATH": python_path})
+    env = {"BROKEN_BUILD": str(fault_file), "PYTHONPATH": python_path}
+    server = stack.start("sampler", model, *flags, env=env, **options)
     wait_for(server)
     return BreakableSampler(url=server.url, log=server.log, fault_file=fault_file)
 

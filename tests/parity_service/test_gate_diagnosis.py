@@ -114,6 +114,9 @@ DIAGNOSES = {
         conditions=("min_new_tokens 5",),
         in_summary="min_new_tokens left out",
     ),
+    "grammar leaks probability": Expected(
+        cause="head", probe="grammar", conditions=("regex [<>0-4]{8}[^1]*",), in_summary="the sampler keeps"
+    ),
     "NaN in a layer": Expected(cause="arithmetic", probe="alone", operation=SWIGLU, in_summary="NaN or infinite"),
 }
 
@@ -126,6 +129,7 @@ ONE_FAULT_FOR_EACH_CAUSE = [
     "stale cache",
     "biased draw",
     "presence penalty dropped",
+    "grammar leaks probability",
 ]
 
 

@@ -32,6 +32,8 @@ def test_a_good_build_passes_with_every_condition_confirmed(sampler, model):
     assert seen["warm-cache"] == "up to 64 cached tokens"
     assert seen["chunk-edges"] == "up to 3 prefill passes"
     assert seen["logit-edits"] == "5 of 5 edits changed the logprobs"
+    assert seen["grammar"].endswith("different masks in a rollout")
+    assert "speculation" not in seen
     assert seen["batch-sizes"] == "12 of 12 sizes, up to 48 requests in a decode batch"
     assert seen["batch-sizes-adapters"] == "3 of 3 sizes, up to 48 requests in a decode batch"
 

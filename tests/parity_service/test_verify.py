@@ -247,7 +247,7 @@ def test_saved_answers_of_sglangs_routes_verify(run, servers):
         ("/v1/chat/completions", chat),
         ("/v1/chat/completions", {**chat, "return_meta_info": True}),
         ("/generate", {"text": "<5> <9>", "return_prompt_token_ids": True, **generate}),
-        ("/generate", {"input_ids": PROMPT, **generate, "sampling_params": {"regex": "a+"}}),
+        ("/generate", {"input_ids": PROMPT, **generate, "sampling_params": {"beam_width": 2}}),
     ]
     lines = [
         {"request": request, "response": httpx.post(servers.sampler.url + route, json=request, timeout=60).json()}

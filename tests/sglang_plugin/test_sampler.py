@@ -79,19 +79,10 @@ def test_sglangs_own_sampling_mask_is_the_recorded_support(servers):
     assert len({len(support) for support in supports}) > 1
 
 
-@pytest.mark.parametrize(
-    "parameter",
-    [
-        {"regex": "a+"},
-        {"json_schema": "{}"},
-        {"beam_width": 2},
-    ],
-    ids=lambda parameter: next(iter(parameter)),
-)
-def test_what_replay_cannot_model_is_refused_by_name(servers, parameter):
-    response = generate(servers, parameter)
+def test_what_replay_cannot_model_is_refused_by_name(servers):
+    response = generate(servers, {"beam_width": 2})
     assert response.status_code == 400
-    assert next(iter(parameter)) in response.text
+    assert "beam_width" in response.text
     assert "replay cannot model" in response.text
 
 

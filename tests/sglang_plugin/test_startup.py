@@ -1,18 +1,20 @@
 """A sampler that could not be exact does not start, and says why."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from samebits.errors import InvalidInputError, UnavailableError, UnsupportedError
+from samebits.errors import InvalidInputError, SamebitsError, UnavailableError, UnsupportedError
 from samebits.kernels import select
 from samebits.program import Program
 from samebits.runtime.processes import free_port
 from samebits.sglang_plugin import SWITCH
 from samebits.sglang_plugin.refusals import check_flags, check_refused_names_exist, check_tensor_parallelism
+from samebits.sglang_plugin.speculation import flags as speculation_flags
 from samebits.testing.stack import wait_for
 from tests.support.processes import samebits
 
@@ -47,13 +49,30 @@ def test_a_refused_name_that_sglang_no_longer_has_stops_the_start():
         check_refused_names_exist(flags=renamed, request=object, parameters=object)
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--speculative-algorithm EAGLE3", "--speculative-algorithm EAGLE3 is refused"),
+        ("--speculative-algorithm=standalone", "--speculative-algorithm STANDALONE is refused"),
+        ("--speculative-algorithm NEXTN --speculative-eagle-topk 4", "--speculative-eagle-topk 4 is refused"),
+        ("--speculative-algorithm NGRAM --speculative-ngram-max-bfs-breadth 2", "max-bfs-breadth 2 is refused"),
+        ("--speculative-algorithm NEXTN --speculative-draft-model-path M", "--speculative-draft-model-path is refused"),
+        ("--speculative-algorithm NGRAM --speculative-num-draft-tokens 1", "must be from 2 to 32, not 1"),
+        ("--speculative-algorithm NEXTN --speculative-num-steps 2 --speculative-num-draft-tokens 5", "one more than"),
+    ],
+)
+def test_other_kinds_of_speculation_are_refused_by_name(flags, message, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    with pytest.raises(SamebitsError, match=message):
+        speculation_flags.set_up(flags.split())
+
+
 @pytest.mark.full
-def test_the_command_refuses_speculative_decoding(model):
-    result = samebits(
-        "sampler", "serve", "--model", model, "--port", free_port(), "--", "--speculative-algorithm", "NGRAM"
-    )
+def test_the_command_refuses_to_draft_from_a_layer_that_the_model_lacks(model):
+    flags = ["--speculative-algorithm", "NEXTN"]
+    result = samebits("sampler", "serve", "--model", model, "--port", free_port(), "--", *flags)
     assert result.returncode == 2
-    assert "--speculative-algorithm NGRAM is refused" in result.stderr
+    assert "only Qwen3.5's MTP layer can draft" in result.stderr
 
 
 ANOTHER_SGLANG = """

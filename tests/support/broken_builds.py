@@ -33,6 +33,7 @@ def register():
     add_kernel_faults()
     add_head_faults()
     add_edit_faults()
+    add_speculation_faults()
     add_reported_logprob_faults()
     add_adapter_faults()
     add_attention_faults()
@@ -105,6 +106,29 @@ def add_edit_faults():
     @fault(Edits, "apply", "stop tokens not held back")
     def forbid_nothing(real, self, logits):
         real(replace(self, forbidden=None), logits)
+
+    @fault(Edits, "apply", "grammar leaks probability")
+    def mask_softly(real, self, logits):
+        """A finite mask, as some engines add. Its tokens are all but never drawn, but they keep some of the mass."""
+        grammar = self.grammar
+        real(replace(self, grammar=None), logits)
+        if grammar is not None:
+            logits[grammar.index] = logits[grammar.index] - 18 * grammar.mask
+
+
+def add_speculation_faults():
+    from samebits.sglang_plugin import edits
+    from samebits.sglang_plugin.drafts import NO_DRAFT, Drafts
+
+    @fault(Drafts, "accepted", "a wrong draft accepted")
+    def take_the_first_draft_unseen(real, self, drawn):
+        has_draft = self.tokens[:, 1] != NO_DRAFT
+        return torch.maximum(real(self, drawn), 1 + has_draft)
+
+    @fault(edits, "_penalties", "penalties do not count drafts")
+    def count_only_recorded_tokens(real, batch, tables, drafts):
+        penalties = real(batch, tables, drafts)
+        return replace(penalties, counts=penalties.counts[:, :1])
 
 
 def add_reported_logprob_faults():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from samebits.errors import InvalidInputError
 from samebits.serving import checks
-from samebits_client import Fingerprint, SamplingParams, TopLogprobs
+from samebits_client import Fingerprint, SamplingParams, TokenMasks, TopLogprobs
 from samebits_client.data import FLOAT_FIELDS
 from samebits_client.experts import experts_from_proto
 from samebits_client.v1 import trainer_pb2 as pb
@@ -58,4 +58,7 @@ def _span_from_proto(message: pb.SampledSpan) -> SampledSpan:
         fingerprint=Fingerprint.from_proto(message.fingerprint) if message.HasField("fingerprint") else None,
         top_logprobs=TopLogprobs.from_proto(message.top_logprobs) if message.HasField("top_logprobs") else None,
         step=message.step if message.HasField("step") else None,
+        allowed_tokens=TokenMasks.from_proto(message.allowed_tokens) if message.HasField("allowed_tokens") else None,
+        large_supports=TokenMasks.from_proto(message.large_kept_sets) if message.HasField("large_kept_sets") else None,
+        first_tokens=message.first_tokens,
     )

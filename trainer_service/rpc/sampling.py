@@ -23,6 +23,10 @@ def _sample_request_from_proto(message: pb.SampleRequest) -> SampleRequest:
         ignore_eos=message.ignore_eos,
         record_kept_sets=message.record_kept_sets,
         return_routed_experts=message.return_routed_experts,
+        json_schema=message.json_schema or None,
+        regex=message.regex or None,
+        ebnf=message.ebnf or None,
+        structural_tag=message.structural_tag or None,
     )
     return SampleRequest(
         prompt_ids=message.prompt_ids,

@@ -16,8 +16,9 @@ from samebits.layers import routing_replay
 from samebits.layers.routing_replay import RoutingShape
 from samebits.serving import checks
 from samebits.serving.ranks import Tensors
-from samebits_client import SamplingParams
+from samebits_client import SamplingParams, TokenMasks
 from samebits_client.data import FLOAT_FIELDS, IGNORED
+from samebits_client.token_masks import NO_MASK, expand_bitmask
 from trainer_service.objectives.losses import Loss
 from trainer_service.sessions import alternatives
 from trainer_service.sessions.records import Datum, HiddenStates, RecordedSupport, SampledSpan
@@ -58,6 +59,7 @@ def to_tensors(datum: Datum, loss: Loss, limits: Limits) -> Tensors:
     inputs = checks.token_ids("input_tokens", datum.input_tokens, limits.vocabulary)
     targets = checks.token_ids("target_tokens", given_targets, limits.vocabulary, also=IGNORED)
     sampling = _row_sampling(datum.sampled_spans, count, limits.vocabulary)
+    _check_first_tokens(datum.sampled_spans, inputs=inputs, targets=targets)
     fields = _float_fields(datum, loss)
 
     if not len(datum.fields.get("logprobs", ())):
@@ -134,6 +136,7 @@ def _row_sampling(spans: Sequence[SampledSpan], count: int, vocabulary: int) -> 
     in_span = np.zeros(count, dtype=bool)
     support_sizes = np.zeros(count, dtype=np.int64)
     support_tokens: list[NDArray[np.int64]] = [np.zeros(0, dtype=np.int64)]
+    has_large_support = np.zeros(count, dtype=bool)
     previous_end = 0
     for index, span in enumerate(spans):
         with checks.naming(f"sampled_spans[{index}]"):
@@ -146,13 +149,19 @@ def _row_sampling(spans: Sequence[SampledSpan], count: int, vocabulary: int) -> 
             settings[rows] = checks.sampling(span.sampling).row
             checks.recorded_edits(span.sampling, vocabulary)
             in_span[rows] = True
+            targets = span.end - span.start
+            checks.allowed_tokens(span.allowed_tokens, span.sampling, tokens=targets, vocabulary=vocabulary)
+            if span.large_supports is not None:
+                checks.token_masks("large_kept_sets", span.large_supports, tokens=targets, vocabulary=vocabulary)
+                _check_large_supports_are_allowed(span.large_supports, span.sampling, vocabulary)
+                has_large_support[rows] = np.array(span.large_supports.indices) != NO_MASK
             if span.support is not None:
-                _check_support_sizes(span.support, targets=span.end - span.start)
+                _check_support_sizes(span.support, targets=targets)
                 support_sizes[rows] = np.array(span.support.sizes, dtype=np.int64)
                 support_tokens.append(checks.token_ids("kept_sets.tokens", span.support.tokens, vocabulary))
                 _check_support_is_allowed(span.support, span.sampling)
     # A recorded support takes the place of top-k, top-p and min-p. The temperature, in column 0, still applies.
-    settings[support_sizes > 0, 1:] = unfiltered[1:]
+    settings[(support_sizes > 0) | has_large_support, 1:] = unfiltered[1:]
     return _RowSampling(
         settings=settings, in_span=in_span, support_sizes=support_sizes, support_tokens=np.concatenate(support_tokens)
     )
@@ -175,12 +184,54 @@ def _check_support_is_allowed(support: RecordedSupport, params: SamplingParams) 
         raise InvalidInputError(f"kept_sets has the token {held_back[0]} where min_new_tokens held it back")
 
 
+def _check_large_supports_are_allowed(supports: TokenMasks, params: SamplingParams, vocabulary: int) -> None:
+    suppressed = np.array(params.suppressed_token_ids, dtype=np.int64)
+    for index in set(supports.indices[: params.min_new_tokens]) - {NO_MASK}:
+        is_kept = np.unpackbits(expand_bitmask(supports.masks[index], vocabulary), bitorder="little")
+        held_back = suppressed[is_kept[suppressed] == 1]
+        if len(held_back):
+            raise InvalidInputError(f"large_kept_sets has the token {held_back[0]} where min_new_tokens held it back")
+
+
+def _check_first_tokens(spans: Sequence[SampledSpan], *, inputs: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
+    """Penalties count from a span's start, so one that lost its rollout's first tokens would be scored wrongly."""
+    for index, span in enumerate(spans):
+        expected = list(span.first_tokens[: span.end - span.start])
+        if not expected:
+            continue
+        found = [*inputs[span.start + 1 : span.end][: len(expected)].tolist(), int(targets[span.end - 1])]
+        if any(token not in (wanted, IGNORED) for token, wanted in zip(found, expected, strict=False)):
+            raise InvalidInputError(
+                f"sampled_spans[{index}] begins with the tokens {found[: len(expected)]}, but its rollout began with "
+                f"{expected}. Penalties and min_new_tokens count from a span's start, so keep the span whole, and give "
+                "weight 0 to the tokens that should not count"
+            )
+
+
+def _masks(span: SampledSpan) -> TokenMasks | None:
+    """Return the mask that each target is scored within. A recorded support takes the place of the grammar's."""
+    if not (span.allowed_tokens or span.large_supports):
+        return None
+
+    def mask_at(position: int) -> bytes | None:
+        if span.support is not None and span.support.sizes[position]:
+            return None
+        support = span.large_supports.mask(position) if span.large_supports else None
+        return support or (span.allowed_tokens.mask(position) if span.allowed_tokens else None)
+
+    return TokenMasks.from_masks(mask_at(position) for position in range(span.end - span.start))
+
+
 def _edits(spans: Sequence[SampledSpan], inputs: NDArray[np.int64]) -> Tensors:
-    """Return the tensors of the spans' logit edits, or none if they have none.
+    """Return the tensors of the spans' logit edits and masks, or none if they have none.
 
     A span's output is read from the inputs, since a caller may have masked some of its targets.
     """
-    edited_spans = [span for span in spans if span.sampling.edits and span.start < span.end]
+    edited_spans = [
+        span
+        for span in spans
+        if (span.sampling.edits or span.allowed_tokens or span.large_supports) and span.start < span.end
+    ]
     if not edited_spans:
         return {}
     is_edited = np.zeros(len(inputs), dtype=bool)
@@ -189,7 +240,7 @@ def _edits(spans: Sequence[SampledSpan], inputs: NDArray[np.int64]) -> Tensors:
         is_edited[span.start : span.end] = True
         # The last token need not be an input, and no row counts it.
         tokens = np.append(inputs[span.start + 1 : span.end], IGNORED)
-        outputs.append(edited_outputs.Output(span.sampling, tokens))
+        outputs.append(edited_outputs.Output(span.sampling, tokens, masks=_masks(span)))
     return edited_outputs.to_tensors(outputs, is_edited)
 
 

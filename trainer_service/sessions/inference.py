@@ -163,6 +163,7 @@ class Inference:
             raise InvalidInputError("return_routed_experts is set, but this model has no experts")
         checks.sampling(params)
         self._check_edits(params, most_tokens=params.max_tokens or room)
+        self._check_grammar(params)
         if params.max_tokens is None and self._context_is_capped:
             return replace(params, max_tokens=room)
         return params
@@ -175,6 +176,14 @@ class Inference:
             )
         if params.min_new_tokens and not has_tokenizer(self._program.checkpoint.folder):
             raise InvalidInputError("min_new_tokens needs a tokenizer, and this model has none")
+
+    def _check_grammar(self, params: SamplingParams) -> None:
+        """Only the sampler can tell whether the grammar itself is sound."""
+        names = list(params.grammars)
+        if len(names) > 1:
+            raise InvalidInputError(f"a request may have one grammar, but this has {' and '.join(names)}")
+        if names and not has_tokenizer(self._program.checkpoint.folder):
+            raise InvalidInputError(f"{names[0]} needs a tokenizer, and this model has none")
 
     def _check_top_logprobs(self, name: str, k: int) -> None:
         most = min(MAX_TOKENS_PER_POSITION, self._program.model.vocabulary)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from samebits_client import Fingerprint, Rollout, SamplingParams, TopLogprobs
+from samebits_client import Fingerprint, Rollout, SamplingParams, TokenMasks, TopLogprobs
 from trainer_service.parameters.config import DEFAULT_ALPHA, SessionConfig
 from trainer_service.sessions.details import SessionDetails
 
@@ -96,6 +96,9 @@ class SampledSpan:
     fingerprint: Fingerprint | None = None  # the program that drew them, if it is known
     top_logprobs: TopLogprobs | None = None  # the sampler's likeliest tokens at each target
     step: int | None = None  # of the weights that drew them; None looks it up by the adapter
+    allowed_tokens: TokenMasks | None = None  # what a grammar allowed at each target
+    large_supports: TokenMasks | None = None  # the recorded sampling supports that are too large for `support`
+    first_tokens: Integers = ()  # of the rollout's output, with which the span must begin
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from cachetools import TTLCache
 from numpy.typing import NDArray
 
 from samebits.errors import InvalidInputError, NotFoundError
-from samebits_client import Fingerprint, Rollout, SamplingParams, TopLogprobs
+from samebits_client import Fingerprint, Rollout, SamplingParams, TokenMasks, TopLogprobs
 from trainer_service.sessions.records import RecordedSupport, SampledSpan
 
 _KEPT_SECONDS = 24 * 3600  # since its last use, as on Tinker
@@ -31,6 +31,7 @@ class SampledSequence:
     top_logprobs: TopLogprobs | None  # if it was sampled with `record_stability_info`
     support_sizes: NDArray[np.int32] | None  # [tokens], if it was also sampled with a filter
     support_tokens: NDArray[np.int32]
+    large_supports: TokenMasks | None
 
     @staticmethod
     def of(rollout: Rollout, *, with_top_logprobs: bool) -> "SampledSequence":
@@ -45,6 +46,7 @@ class SampledSequence:
             top_logprobs=rollout.top_logprobs if with_top_logprobs else None,
             support_sizes=None if supports is None else np.array([len(each) for each in supports], dtype=np.int32),
             support_tokens=np.fromiter(chain.from_iterable(supports or ()), dtype=np.int32),
+            large_supports=rollout.large_kept_sets,
         )
 
     @property
@@ -53,7 +55,8 @@ class SampledSequence:
         top = self.top_logprobs
         top_bytes = top.tokens.nbytes + top.logprobs.nbytes if top else 0
         per_token_bytes = 3 * self.tokens.nbytes  # with their logprobs, and their supports' sizes
-        return _OVERHEAD_BYTES + per_token_bytes + self.support_tokens.nbytes + top_bytes
+        mask_bytes = sum(len(mask) for mask in self.large_supports.masks) if self.large_supports else 0
+        return _OVERHEAD_BYTES + per_token_bytes + self.support_tokens.nbytes + mask_bytes + top_bytes
 
     def span(self, targets: NDArray[np.integer], *, start: int, offset: int) -> SampledSpan:
         """Return the span of a datum's `targets`, from its position `start`, which are these tokens from `offset`."""
@@ -76,6 +79,7 @@ class SampledSequence:
             fingerprint=self.fingerprint,
             top_logprobs=self.top_logprobs[cited] if self.top_logprobs else None,
             step=self.step,
+            large_supports=self.large_supports[cited] if self.large_supports else None,
         )
 
     def _support(self, cited: slice) -> RecordedSupport | None:

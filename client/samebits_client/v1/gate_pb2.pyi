@@ -125,6 +125,8 @@ class _CauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """The logprobs are equal, but the token is not the one that the seed draws."""
     CAUSE_WRONG_ROUTES: _Cause.ValueType  # 10
     """The logprobs are equal, but the experts that it reports are not those that it used."""
+    CAUSE_SPECULATION: _Cause.ValueType  # 11
+    """The fault needs the drafts of speculative decoding."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
     """Why a build fails."""
@@ -151,6 +153,8 @@ CAUSE_BIASED_DRAW: Cause.ValueType  # 9
 """The logprobs are equal, but the token is not the one that the seed draws."""
 CAUSE_WRONG_ROUTES: Cause.ValueType  # 10
 """The logprobs are equal, but the experts that it reports are not those that it used."""
+CAUSE_SPECULATION: Cause.ValueType  # 11
+"""The fault needs the drafts of speculative decoding."""
 global___Cause = Cause
 
 @typing.final

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from samebits_client.v1 import types_pb2 as samebits_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17samebits/v1/model.proto\x12\x0bsamebits.v1\x1a\x17samebits/v1/types.proto\"\x11\n\x0fGetModelRequest\"\xa3\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x18.samebits.v1.Fingerprint\x12\x17\n\x0fvocabulary_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\r\n\x05sites\x18\x05 \x03(\t\x12\x12\n\ncomponents\x18\x06 \x03(\t\"\x15\n\x13GetTokenizerRequest\"=\n\x14GetTokenizerResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"=\n\x14UploadAdapterRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"/\n\x15UploadAdapterResponse\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"0\n\x16\x44ownloadAdapterRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"@\n\x17\x44ownloadAdapterResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk2\xe8\x02\n\x0cModelService\x12G\n\x08GetModel\x12\x1c.samebits.v1.GetModelRequest\x1a\x1d.samebits.v1.GetModelResponse\x12U\n\x0cGetTokenizer\x12 .samebits.v1.GetTokenizerRequest\x1a!.samebits.v1.GetTokenizerResponse0\x01\x12X\n\rUploadAdapter\x12!.samebits.v1.UploadAdapterRequest\x1a\".samebits.v1.UploadAdapterResponse(\x01\x12^\n\x0f\x44ownloadAdapter\x12#.samebits.v1.DownloadAdapterRequest\x1a$.samebits.v1.DownloadAdapterResponse0\x01\x42\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17samebits/v1/model.proto\x12\x0bsamebits.v1\x1a\x17samebits/v1/types.proto\"\x11\n\x0fGetModelRequest\"\xb5\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x18.samebits.v1.Fingerprint\x12\x17\n\x0fvocabulary_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\r\n\x05sites\x18\x05 \x03(\t\x12\x12\n\ncomponents\x18\x06 \x03(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x07 \x03(\t\"\x15\n\x13GetTokenizerRequest\"=\n\x14GetTokenizerResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"=\n\x14UploadAdapterRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"/\n\x15UploadAdapterResponse\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"0\n\x16\x44ownloadAdapterRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"@\n\x17\x44ownloadAdapterResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk2\xe8\x02\n\x0cModelService\x12G\n\x08GetModel\x12\x1c.samebits.v1.GetModelRequest\x1a\x1d.samebits.v1.GetModelResponse\x12U\n\x0cGetTokenizer\x12 .samebits.v1.GetTokenizerRequest\x1a!.samebits.v1.GetTokenizerResponse0\x01\x12X\n\rUploadAdapter\x12!.samebits.v1.UploadAdapterRequest\x1a\".samebits.v1.UploadAdapterResponse(\x01\x12^\n\x0f\x44ownloadAdapter\x12#.samebits.v1.DownloadAdapterRequest\x1a$.samebits.v1.DownloadAdapterResponse0\x01\x42\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,19 +36,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETMODELREQUEST']._serialized_start=65
   _globals['_GETMODELREQUEST']._serialized_end=82
   _globals['_GETMODELRESPONSE']._serialized_start=85
-  _globals['_GETMODELRESPONSE']._serialized_end=248
-  _globals['_GETTOKENIZERREQUEST']._serialized_start=250
-  _globals['_GETTOKENIZERREQUEST']._serialized_end=271
-  _globals['_GETTOKENIZERRESPONSE']._serialized_start=273
-  _globals['_GETTOKENIZERRESPONSE']._serialized_end=334
-  _globals['_UPLOADADAPTERREQUEST']._serialized_start=336
-  _globals['_UPLOADADAPTERREQUEST']._serialized_end=397
-  _globals['_UPLOADADAPTERRESPONSE']._serialized_start=399
-  _globals['_UPLOADADAPTERRESPONSE']._serialized_end=446
-  _globals['_DOWNLOADADAPTERREQUEST']._serialized_start=448
-  _globals['_DOWNLOADADAPTERREQUEST']._serialized_end=496
-  _globals['_DOWNLOADADAPTERRESPONSE']._serialized_start=498
-  _globals['_DOWNLOADADAPTERRESPONSE']._serialized_end=562
-  _globals['_MODELSERVICE']._serialized_start=565
-  _globals['_MODELSERVICE']._serialized_end=925
+  _globals['_GETMODELRESPONSE']._serialized_end=266
+  _globals['_GETTOKENIZERREQUEST']._serialized_start=268
+  _globals['_GETTOKENIZERREQUEST']._serialized_end=289
+  _globals['_GETTOKENIZERRESPONSE']._serialized_start=291
+  _globals['_GETTOKENIZERRESPONSE']._serialized_end=352
+  _globals['_UPLOADADAPTERREQUEST']._serialized_start=354
+  _globals['_UPLOADADAPTERREQUEST']._serialized_end=415
+  _globals['_UPLOADADAPTERRESPONSE']._serialized_start=417
+  _globals['_UPLOADADAPTERRESPONSE']._serialized_end=464
+  _globals['_DOWNLOADADAPTERREQUEST']._serialized_start=466
+  _globals['_DOWNLOADADAPTERREQUEST']._serialized_end=514
+  _globals['_DOWNLOADADAPTERRESPONSE']._serialized_start=516
+  _globals['_DOWNLOADADAPTERRESPONSE']._serialized_end=580
+  _globals['_MODELSERVICE']._serialized_start=583
+  _globals['_MODELSERVICE']._serialized_end=943
 # @@protoc_insertion_point(module_scope)

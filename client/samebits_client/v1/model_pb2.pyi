@@ -37,6 +37,7 @@ class GetModelResponse(google.protobuf.message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
     SITES_FIELD_NUMBER: builtins.int
     COMPONENTS_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The hub name or folder that the server was given."""
     vocabulary_size: builtins.int
@@ -55,6 +56,12 @@ class GetModelResponse(google.protobuf.message.Message):
     def components(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What a full-parameter session can train."""
 
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What this server reads that release 0.1 would ignore in silence: "logit_edits" in `SamplingMetadata`, "grammars" in
+        a sample request, and "token_masks" in rollouts and spans. Check for a feature before you send its fields.
+        """
+
     def __init__(
         self,
         *,
@@ -64,9 +71,10 @@ class GetModelResponse(google.protobuf.message.Message):
         context_length: builtins.int = ...,
         sites: collections.abc.Iterable[builtins.str] | None = ...,
         components: collections.abc.Iterable[builtins.str] | None = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["components", b"components", "context_length", b"context_length", "fingerprint", b"fingerprint", "name", b"name", "sites", b"sites", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["components", b"components", "context_length", b"context_length", "features", b"features", "fingerprint", b"fingerprint", "name", b"name", "sites", b"sites", "vocabulary_size", b"vocabulary_size"]) -> None: ...
 
 global___GetModelResponse = GetModelResponse
 

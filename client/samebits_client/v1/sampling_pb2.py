@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from samebits_client.v1 import types_pb2 as samebits_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asamebits/v1/sampling.proto\x12\x0bsamebits.v1\x1a\x17samebits/v1/types.proto\"\x9d\x03\n\rSampleRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x13\n\x0bnum_samples\x18\x03 \x01(\r\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.samebits.v1.SamplingMetadata\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x01\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x14\n\x0cstop_strings\x18\x08 \x03(\t\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x1f\n\x17include_prompt_logprobs\x18\n \x01(\x08\x12\x18\n\x10record_kept_sets\x18\x0b \x01(\x08\x12\x1d\n\x15return_routed_experts\x18\x0c \x01(\x08\x12\x1c\n\x14topk_sample_logprobs\x18\r \x01(\r\x12\x1c\n\x14topk_prompt_logprobs\x18\x0e \x01(\rB\r\n\x0b_max_tokensB\x07\n\x05_seed\"B\n\x13StreamSampleRequest\x12+\n\x07request\x18\x01 \x01(\x0b\x32\x1a.samebits.v1.SampleRequest\"A\n\x14StreamSampleResponse\x12)\n\x04part\x18\x01 \x01(\x0b\x32\x1b.samebits.v1.SampleResponse\"\xa0\x01\n\x0eSampleResponse\x12&\n\x08rollouts\x18\x01 \x03(\x0b\x32\x14.samebits.v1.Rollout\x12\x17\n\x0fprompt_logprobs\x18\x02 \x03(\x02\x12\x15\n\rcached_tokens\x18\x03 \x01(\x04\x12\x36\n\x14topk_prompt_logprobs\x18\x04 \x01(\x0b\x32\x18.samebits.v1.TopLogprobs\"_\n\x16\x43omputeLogprobsRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x1d\n\x15include_hidden_states\x18\x03 \x01(\x08\"]\n\x17\x43omputeLogprobsResponse\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x30\n\rhidden_states\x18\x02 \x01(\x0b\x32\x19.samebits.v1.HiddenStates\",\n\x12GetSamplersRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"#\n\x13GetSamplersResponse\x12\x0c\n\x04urls\x18\x01 \x03(\t2\xdb\x02\n\x0fSamplingService\x12\x41\n\x06Sample\x12\x1a.samebits.v1.SampleRequest\x1a\x1b.samebits.v1.SampleResponse\x12U\n\x0cStreamSample\x12 .samebits.v1.StreamSampleRequest\x1a!.samebits.v1.StreamSampleResponse0\x01\x12\\\n\x0f\x43omputeLogprobs\x12#.samebits.v1.ComputeLogprobsRequest\x1a$.samebits.v1.ComputeLogprobsResponse\x12P\n\x0bGetSamplers\x12\x1f.samebits.v1.GetSamplersRequest\x1a .samebits.v1.GetSamplersResponseB\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asamebits/v1/sampling.proto\x12\x0bsamebits.v1\x1a\x17samebits/v1/types.proto\"\xe7\x03\n\rSampleRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x13\n\x0bnum_samples\x18\x03 \x01(\r\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.samebits.v1.SamplingMetadata\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x01\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x14\n\x0cstop_strings\x18\x08 \x03(\t\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x1f\n\x17include_prompt_logprobs\x18\n \x01(\x08\x12\x18\n\x10record_kept_sets\x18\x0b \x01(\x08\x12\x1d\n\x15return_routed_experts\x18\x0c \x01(\x08\x12\x1c\n\x14topk_sample_logprobs\x18\r \x01(\r\x12\x1c\n\x14topk_prompt_logprobs\x18\x0e \x01(\r\x12\x13\n\x0bjson_schema\x18\x0f \x01(\t\x12\r\n\x05regex\x18\x10 \x01(\t\x12\x0c\n\x04\x65\x62nf\x18\x11 \x01(\t\x12\x16\n\x0estructural_tag\x18\x12 \x01(\tB\r\n\x0b_max_tokensB\x07\n\x05_seed\"B\n\x13StreamSampleRequest\x12+\n\x07request\x18\x01 \x01(\x0b\x32\x1a.samebits.v1.SampleRequest\"A\n\x14StreamSampleResponse\x12)\n\x04part\x18\x01 \x01(\x0b\x32\x1b.samebits.v1.SampleResponse\"\xa0\x01\n\x0eSampleResponse\x12&\n\x08rollouts\x18\x01 \x03(\x0b\x32\x14.samebits.v1.Rollout\x12\x17\n\x0fprompt_logprobs\x18\x02 \x03(\x02\x12\x15\n\rcached_tokens\x18\x03 \x01(\x04\x12\x36\n\x14topk_prompt_logprobs\x18\x04 \x01(\x0b\x32\x18.samebits.v1.TopLogprobs\"_\n\x16\x43omputeLogprobsRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x1d\n\x15include_hidden_states\x18\x03 \x01(\x08\"]\n\x17\x43omputeLogprobsResponse\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x30\n\rhidden_states\x18\x02 \x01(\x0b\x32\x19.samebits.v1.HiddenStates\",\n\x12GetSamplersRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"#\n\x13GetSamplersResponse\x12\x0c\n\x04urls\x18\x01 \x03(\t2\xdb\x02\n\x0fSamplingService\x12\x41\n\x06Sample\x12\x1a.samebits.v1.SampleRequest\x1a\x1b.samebits.v1.SampleResponse\x12U\n\x0cStreamSample\x12 .samebits.v1.StreamSampleRequest\x1a!.samebits.v1.StreamSampleResponse0\x01\x12\\\n\x0f\x43omputeLogprobs\x12#.samebits.v1.ComputeLogprobsRequest\x1a$.samebits.v1.ComputeLogprobsResponse\x12P\n\x0bGetSamplers\x12\x1f.samebits.v1.GetSamplersRequest\x1a .samebits.v1.GetSamplersResponseB\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,21 +34,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\026samebits/v1;samebitsv1'
   _globals['_SAMPLEREQUEST']._serialized_start=69
-  _globals['_SAMPLEREQUEST']._serialized_end=482
-  _globals['_STREAMSAMPLEREQUEST']._serialized_start=484
-  _globals['_STREAMSAMPLEREQUEST']._serialized_end=550
-  _globals['_STREAMSAMPLERESPONSE']._serialized_start=552
-  _globals['_STREAMSAMPLERESPONSE']._serialized_end=617
-  _globals['_SAMPLERESPONSE']._serialized_start=620
-  _globals['_SAMPLERESPONSE']._serialized_end=780
-  _globals['_COMPUTELOGPROBSREQUEST']._serialized_start=782
-  _globals['_COMPUTELOGPROBSREQUEST']._serialized_end=877
-  _globals['_COMPUTELOGPROBSRESPONSE']._serialized_start=879
-  _globals['_COMPUTELOGPROBSRESPONSE']._serialized_end=972
-  _globals['_GETSAMPLERSREQUEST']._serialized_start=974
-  _globals['_GETSAMPLERSREQUEST']._serialized_end=1018
-  _globals['_GETSAMPLERSRESPONSE']._serialized_start=1020
-  _globals['_GETSAMPLERSRESPONSE']._serialized_end=1055
-  _globals['_SAMPLINGSERVICE']._serialized_start=1058
-  _globals['_SAMPLINGSERVICE']._serialized_end=1405
+  _globals['_SAMPLEREQUEST']._serialized_end=556
+  _globals['_STREAMSAMPLEREQUEST']._serialized_start=558
+  _globals['_STREAMSAMPLEREQUEST']._serialized_end=624
+  _globals['_STREAMSAMPLERESPONSE']._serialized_start=626
+  _globals['_STREAMSAMPLERESPONSE']._serialized_end=691
+  _globals['_SAMPLERESPONSE']._serialized_start=694
+  _globals['_SAMPLERESPONSE']._serialized_end=854
+  _globals['_COMPUTELOGPROBSREQUEST']._serialized_start=856
+  _globals['_COMPUTELOGPROBSREQUEST']._serialized_end=951
+  _globals['_COMPUTELOGPROBSRESPONSE']._serialized_start=953
+  _globals['_COMPUTELOGPROBSRESPONSE']._serialized_end=1046
+  _globals['_GETSAMPLERSREQUEST']._serialized_start=1048
+  _globals['_GETSAMPLERSREQUEST']._serialized_end=1092
+  _globals['_GETSAMPLERSRESPONSE']._serialized_start=1094
+  _globals['_GETSAMPLERSRESPONSE']._serialized_end=1129
+  _globals['_SAMPLINGSERVICE']._serialized_start=1132
+  _globals['_SAMPLINGSERVICE']._serialized_end=1479
 # @@protoc_insertion_point(module_scope)

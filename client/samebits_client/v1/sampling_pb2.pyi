@@ -33,6 +33,10 @@ class SampleRequest(google.protobuf.message.Message):
     RETURN_ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
     TOPK_SAMPLE_LOGPROBS_FIELD_NUMBER: builtins.int
     TOPK_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    EBNF_FIELD_NUMBER: builtins.int
+    STRUCTURAL_TAG_FIELD_NUMBER: builtins.int
     adapter_digest: builtins.str
     """The adapter; empty for the base model."""
     num_samples: builtins.int
@@ -46,13 +50,23 @@ class SampleRequest(google.protobuf.message.Message):
     include_prompt_logprobs: builtins.bool
     """Also return the sampler's logprobs of the prompt."""
     record_kept_sets: builtins.bool
-    """Record each token's sampling support, where it has at most 4096 tokens."""
+    """Record each token's sampling support."""
     return_routed_experts: builtins.bool
     """Record the experts that a mixture-of-experts model used, for routing replay."""
     topk_sample_logprobs: builtins.int
     """Also return this many likeliest tokens at each sampled position: at most 256."""
     topk_prompt_logprobs: builtins.int
     """Also return this many likeliest tokens at each prompt position after the first: at most 256."""
+    json_schema: builtins.str
+    """A grammar that the output must follow. Each rollout then has `allowed_tokens`. At most one of the four may be set.
+    This one is a JSON schema, as JSON text.
+    """
+    regex: builtins.str
+    """A regular expression."""
+    ebnf: builtins.str
+    """A grammar in xgrammar's EBNF."""
+    structural_tag: builtins.str
+    """One of xgrammar's structural tags, as JSON text."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The prompt: at least one token."""
@@ -86,9 +100,13 @@ class SampleRequest(google.protobuf.message.Message):
         return_routed_experts: builtins.bool = ...,
         topk_sample_logprobs: builtins.int = ...,
         topk_prompt_logprobs: builtins.int = ...,
+        json_schema: builtins.str = ...,
+        regex: builtins.str = ...,
+        ebnf: builtins.str = ...,
+        structural_tag: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "max_tokens", b"max_tokens", "sampling", b"sampling", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "ignore_eos", b"ignore_eos", "include_prompt_logprobs", b"include_prompt_logprobs", "max_tokens", b"max_tokens", "num_samples", b"num_samples", "prompt_ids", b"prompt_ids", "record_kept_sets", b"record_kept_sets", "return_routed_experts", b"return_routed_experts", "sampling", b"sampling", "seed", b"seed", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "topk_prompt_logprobs", b"topk_prompt_logprobs", "topk_sample_logprobs", b"topk_sample_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "adapter_digest", b"adapter_digest", "ebnf", b"ebnf", "ignore_eos", b"ignore_eos", "include_prompt_logprobs", b"include_prompt_logprobs", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "num_samples", b"num_samples", "prompt_ids", b"prompt_ids", "record_kept_sets", b"record_kept_sets", "regex", b"regex", "return_routed_experts", b"return_routed_experts", "sampling", b"sampling", "seed", b"seed", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "structural_tag", b"structural_tag", "topk_prompt_logprobs", b"topk_prompt_logprobs", "topk_sample_logprobs", b"topk_sample_logprobs"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload

@@ -434,6 +434,9 @@ class SampledSpan(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    ALLOWED_TOKENS_FIELD_NUMBER: builtins.int
+    LARGE_KEPT_SETS_FIELD_NUMBER: builtins.int
+    FIRST_TOKENS_FIELD_NUMBER: builtins.int
     start: builtins.int
     """The index of its first target."""
     end: builtins.int
@@ -460,6 +463,18 @@ class SampledSpan(google.protobuf.message.Message):
     def top_logprobs(self) -> samebits_client.v1.types_pb2.TopLogprobs:
         """For the loss "score_centering": the sampler's likeliest tokens at each target."""
 
+    @property
+    def allowed_tokens(self) -> samebits_client.v1.types_pb2.TokenMasks:
+        """If they were drawn under a grammar: `Rollout.allowed_tokens`. All other tokens are masked."""
+
+    @property
+    def large_kept_sets(self) -> samebits_client.v1.types_pb2.TokenMasks:
+        """`Rollout.large_kept_sets`, which are used as `kept_sets` are."""
+
+    @property
+    def first_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Optionally, some of the rollout's first sampled tokens. The span is refused if it does not begin with them."""
+
     def __init__(
         self,
         *,
@@ -471,9 +486,12 @@ class SampledSpan(google.protobuf.message.Message):
         fingerprint: samebits_client.v1.types_pb2.Fingerprint | None = ...,
         top_logprobs: samebits_client.v1.types_pb2.TopLogprobs | None = ...,
         step: builtins.int | None = ...,
+        allowed_tokens: samebits_client.v1.types_pb2.TokenMasks | None = ...,
+        large_kept_sets: samebits_client.v1.types_pb2.TokenMasks | None = ...,
+        first_tokens: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_step", b"_step", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "kept_sets", b"kept_sets", "sampling", b"sampling", "step", b"step", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_step", b"_step", "adapter_digest", b"adapter_digest", "end", b"end", "fingerprint", b"fingerprint", "kept_sets", b"kept_sets", "sampling", b"sampling", "start", b"start", "step", b"step", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_step", b"_step", "adapter_digest", b"adapter_digest", "allowed_tokens", b"allowed_tokens", "fingerprint", b"fingerprint", "kept_sets", b"kept_sets", "large_kept_sets", b"large_kept_sets", "sampling", b"sampling", "step", b"step", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_step", b"_step", "adapter_digest", b"adapter_digest", "allowed_tokens", b"allowed_tokens", "end", b"end", "fingerprint", b"fingerprint", "first_tokens", b"first_tokens", "kept_sets", b"kept_sets", "large_kept_sets", b"large_kept_sets", "sampling", b"sampling", "start", b"start", "step", b"step", "top_logprobs", b"top_logprobs"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_digest", b"_adapter_digest"]) -> typing.Literal["adapter_digest"] | None: ...
     @typing.overload

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17samebits/v1/types.proto\x12\x0bsamebits.v1\"f\n\x0b\x46ingerprint\x12\x1a\n\x12\x61rithmetic_version\x18\x01 \x01(\r\x12\x13\n\x0b\x61\x63\x63umulator\x18\x02 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x03 \x01(\t\x12\x16\n\x0eweights_digest\x18\x04 \x01(\t\"\x8f\x03\n\x10SamplingMetadata\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12@\n\nlogit_bias\x18\x08 \x03(\x0b\x32,.samebits.v1.SamplingMetadata.LogitBiasEntry\x12\x16\n\x0emin_new_tokens\x18\t \x01(\x05\x12\x1c\n\x14suppressed_token_ids\x18\n \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x15\n\x13_repetition_penalty\")\n\x08KeptSets\x12\r\n\x05sizes\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\"\xf9\x03\n\x07Rollout\x12\x12\n\nprompt_ids\x18\x01 \x03(\x05\x12\x12\n\noutput_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.samebits.v1.SamplingMetadata\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12-\n\x0b\x66ingerprint\x18\x06 \x01(\x0b\x32\x18.samebits.v1.Fingerprint\x12\x1b\n\x0e\x61\x64\x61pter_digest\x18\x07 \x01(\tH\x01\x88\x01\x01\x12,\n\x0bstop_reason\x18\x08 \x01(\x0e\x32\x17.samebits.v1.StopReason\x12(\n\tkept_sets\x18\t \x01(\x0b\x32\x15.samebits.v1.KeptSets\x12\x30\n\rhidden_states\x18\n \x01(\x0b\x32\x19.samebits.v1.HiddenStates\x12\x32\n\x0erouted_experts\x18\x0b \x01(\x0b\x32\x1a.samebits.v1.RoutedExperts\x12.\n\x0ctop_logprobs\x18\x0c \x01(\x0b\x32\x18.samebits.v1.TopLogprobs\x12\x11\n\x04step\x18\r \x01(\x04H\x02\x88\x01\x01\x42\x07\n\x05_seedB\x11\n\x0f_adapter_digestB\x07\n\x05_step\":\n\x0bTopLogprobs\x12\t\n\x01k\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\"U\n\rRoutedExperts\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x01(\r\x12\x19\n\x11\x65xperts_per_token\x18\x03 \x01(\r\x12\x0b\n\x03ids\x18\x04 \x01(\x0c\"\'\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"/\n\x0cHiddenStates\x12\r\n\x05width\x18\x01 \x01(\r\x12\x10\n\x08\x62\x66loat16\x18\x02 \x01(\x0c*W\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12STOP_REASON_LENGTH\x10\x01\x12\x14\n\x10STOP_REASON_STOP\x10\x02\x42\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17samebits/v1/types.proto\x12\x0bsamebits.v1\"f\n\x0b\x46ingerprint\x12\x1a\n\x12\x61rithmetic_version\x18\x01 \x01(\r\x12\x13\n\x0b\x61\x63\x63umulator\x18\x02 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x03 \x01(\t\x12\x16\n\x0eweights_digest\x18\x04 \x01(\t\"\x8f\x03\n\x10SamplingMetadata\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12@\n\nlogit_bias\x18\x08 \x03(\x0b\x32,.samebits.v1.SamplingMetadata.LogitBiasEntry\x12\x16\n\x0emin_new_tokens\x18\t \x01(\x05\x12\x1c\n\x14suppressed_token_ids\x18\n \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x15\n\x13_repetition_penalty\")\n\x08KeptSets\x12\r\n\x05sizes\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\",\n\nTokenMasks\x12\r\n\x05masks\x18\x01 \x03(\x0c\x12\x0f\n\x07indices\x18\x02 \x03(\x11\"\xdc\x04\n\x07Rollout\x12\x12\n\nprompt_ids\x18\x01 \x03(\x05\x12\x12\n\noutput_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.samebits.v1.SamplingMetadata\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12-\n\x0b\x66ingerprint\x18\x06 \x01(\x0b\x32\x18.samebits.v1.Fingerprint\x12\x1b\n\x0e\x61\x64\x61pter_digest\x18\x07 \x01(\tH\x01\x88\x01\x01\x12,\n\x0bstop_reason\x18\x08 \x01(\x0e\x32\x17.samebits.v1.StopReason\x12(\n\tkept_sets\x18\t \x01(\x0b\x32\x15.samebits.v1.KeptSets\x12\x30\n\rhidden_states\x18\n \x01(\x0b\x32\x19.samebits.v1.HiddenStates\x12\x32\n\x0erouted_experts\x18\x0b \x01(\x0b\x32\x1a.samebits.v1.RoutedExperts\x12.\n\x0ctop_logprobs\x18\x0c \x01(\x0b\x32\x18.samebits.v1.TopLogprobs\x12\x11\n\x04step\x18\r \x01(\x04H\x02\x88\x01\x01\x12/\n\x0e\x61llowed_tokens\x18\x0e \x01(\x0b\x32\x17.samebits.v1.TokenMasks\x12\x30\n\x0flarge_kept_sets\x18\x0f \x01(\x0b\x32\x17.samebits.v1.TokenMasksB\x07\n\x05_seedB\x11\n\x0f_adapter_digestB\x07\n\x05_step\":\n\x0bTopLogprobs\x12\t\n\x01k\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\"U\n\rRoutedExperts\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x01(\r\x12\x19\n\x11\x65xperts_per_token\x18\x03 \x01(\r\x12\x0b\n\x03ids\x18\x04 \x01(\x0c\"\'\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"/\n\x0cHiddenStates\x12\r\n\x05width\x18\x01 \x01(\r\x12\x10\n\x08\x62\x66loat16\x18\x02 \x01(\x0c*W\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12STOP_REASON_LENGTH\x10\x01\x12\x14\n\x10STOP_REASON_STOP\x10\x02\x42\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\026samebits/v1;samebitsv1'
   _globals['_SAMPLINGMETADATA_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGMETADATA_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_STOPREASON']._serialized_start=1334
-  _globals['_STOPREASON']._serialized_end=1421
+  _globals['_STOPREASON']._serialized_start=1479
+  _globals['_STOPREASON']._serialized_end=1566
   _globals['_FINGERPRINT']._serialized_start=40
   _globals['_FINGERPRINT']._serialized_end=142
   _globals['_SAMPLINGMETADATA']._serialized_start=145
@@ -44,14 +44,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLINGMETADATA_LOGITBIASENTRY']._serialized_end=495
   _globals['_KEPTSETS']._serialized_start=546
   _globals['_KEPTSETS']._serialized_end=587
-  _globals['_ROLLOUT']._serialized_start=590
-  _globals['_ROLLOUT']._serialized_end=1095
-  _globals['_TOPLOGPROBS']._serialized_start=1097
-  _globals['_TOPLOGPROBS']._serialized_end=1155
-  _globals['_ROUTEDEXPERTS']._serialized_start=1157
-  _globals['_ROUTEDEXPERTS']._serialized_end=1242
-  _globals['_FILECHUNK']._serialized_start=1244
-  _globals['_FILECHUNK']._serialized_end=1283
-  _globals['_HIDDENSTATES']._serialized_start=1285
-  _globals['_HIDDENSTATES']._serialized_end=1332
+  _globals['_TOKENMASKS']._serialized_start=589
+  _globals['_TOKENMASKS']._serialized_end=633
+  _globals['_ROLLOUT']._serialized_start=636
+  _globals['_ROLLOUT']._serialized_end=1240
+  _globals['_TOPLOGPROBS']._serialized_start=1242
+  _globals['_TOPLOGPROBS']._serialized_end=1300
+  _globals['_ROUTEDEXPERTS']._serialized_start=1302
+  _globals['_ROUTEDEXPERTS']._serialized_end=1387
+  _globals['_FILECHUNK']._serialized_start=1389
+  _globals['_FILECHUNK']._serialized_end=1428
+  _globals['_HIDDENSTATES']._serialized_start=1430
+  _globals['_HIDDENSTATES']._serialized_end=1477
 # @@protoc_insertion_point(module_scope)

@@ -166,7 +166,7 @@ class KeptSets(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     @property
     def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Each set's size. 0 means that the set was not recorded, and is recomputed from the filters."""
+        """Each set's size. 0 means that the set is in `large_kept_sets`, or else is recomputed from the filters."""
 
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -181,6 +181,34 @@ class KeptSets(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["sizes", b"sizes", "tokens", b"tokens"]) -> None: ...
 
 global___KeptSets = KeptSets
+
+@typing.final
+class TokenMasks(google.protobuf.message.Message):
+    """A set of token ids, of any size, for each of a run of sampled tokens. A set that comes again is stored once."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MASKS_FIELD_NUMBER: builtins.int
+    INDICES_FIELD_NUMBER: builtins.int
+    @property
+    def masks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The distinct sets. Each is a zlib stream (RFC 1950) of a bitmask, in which bit i of byte j, counted from the lowest,
+        says whether the set has token 8 j + i. Tokens beyond the last byte are not in the set.
+        """
+
+    @property
+    def indices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each sampled token, the index of its set in `masks`, or -1 if it has none."""
+
+    def __init__(
+        self,
+        *,
+        masks: collections.abc.Iterable[builtins.bytes] | None = ...,
+        indices: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["indices", b"indices", "masks", b"masks"]) -> None: ...
+
+global___TokenMasks = TokenMasks
 
 @typing.final
 class Rollout(google.protobuf.message.Message):
@@ -201,6 +229,8 @@ class Rollout(google.protobuf.message.Message):
     ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    ALLOWED_TOKENS_FIELD_NUMBER: builtins.int
+    LARGE_KEPT_SETS_FIELD_NUMBER: builtins.int
     seed: builtins.int
     """The seed that was really used. If it is set, replay checks the drawn tokens too."""
     adapter_digest: builtins.str
@@ -245,6 +275,14 @@ class Rollout(google.protobuf.message.Message):
     def top_logprobs(self) -> global___TopLogprobs:
         """If they were asked for: the likeliest tokens at each sampled position, in the distribution that was drawn from."""
 
+    @property
+    def allowed_tokens(self) -> global___TokenMasks:
+        """If it was sampled under a grammar: the tokens that were allowed in each sampled token's place."""
+
+    @property
+    def large_kept_sets(self) -> global___TokenMasks:
+        """With `kept_sets`: the sampling supports that have more than 4096 tokens, if any has."""
+
     def __init__(
         self,
         *,
@@ -261,9 +299,11 @@ class Rollout(google.protobuf.message.Message):
         routed_experts: global___RoutedExperts | None = ...,
         top_logprobs: global___TopLogprobs | None = ...,
         step: builtins.int | None = ...,
+        allowed_tokens: global___TokenMasks | None = ...,
+        large_kept_sets: global___TokenMasks | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "_step", b"_step", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "routed_experts", b"routed_experts", "sampling", b"sampling", "seed", b"seed", "step", b"step", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "_step", b"_step", "adapter_digest", b"adapter_digest", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "logprobs", b"logprobs", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "routed_experts", b"routed_experts", "sampling", b"sampling", "seed", b"seed", "step", b"step", "stop_reason", b"stop_reason", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "_step", b"_step", "adapter_digest", b"adapter_digest", "allowed_tokens", b"allowed_tokens", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "large_kept_sets", b"large_kept_sets", "routed_experts", b"routed_experts", "sampling", b"sampling", "seed", b"seed", "step", b"step", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_digest", b"_adapter_digest", "_seed", b"_seed", "_step", b"_step", "adapter_digest", b"adapter_digest", "allowed_tokens", b"allowed_tokens", "fingerprint", b"fingerprint", "hidden_states", b"hidden_states", "kept_sets", b"kept_sets", "large_kept_sets", b"large_kept_sets", "logprobs", b"logprobs", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "routed_experts", b"routed_experts", "sampling", b"sampling", "seed", b"seed", "step", b"step", "stop_reason", b"stop_reason", "top_logprobs", b"top_logprobs"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_digest", b"_adapter_digest"]) -> typing.Literal["adapter_digest"] | None: ...
     @typing.overload

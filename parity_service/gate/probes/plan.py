@@ -6,7 +6,7 @@ The plainest come first, so that the first probe to fail is the one that says mo
 from collections.abc import Sequence
 from dataclasses import replace
 
-from parity_service.gate.probes import edits, limits, lora, sampling, scale, scheduling
+from parity_service.gate.probes import edits, grammars, limits, lora, sampling, scale, scheduling, speculation
 from parity_service.gate.probes.lora import ProbeAdapters
 from parity_service.gate.probes.probe import Probe, RequestMaker
 from parity_service.gate.server_info import ServerInfo
@@ -36,9 +36,9 @@ def _obstacle(probe: Probe, max_tokens: int, *, head_only: bool) -> str:
 
 
 def _select(probes: list[Probe], names: Sequence[str]) -> list[Probe]:
-    """Return the probes with these names, or all if no name is given."""
+    """Return the probes with these names, or all that apply if no name is given."""
     if not names:
-        return probes
+        return [probe for probe in probes if probe.applies]
     valid_names = [probe.name for probe in probes]
     unknown = set(names) - set(valid_names)
     if unknown:
@@ -63,7 +63,10 @@ def plan(
         *sampling.probes(make),
         *scheduling.probes(make, info),
         *lora.probes(make, info, adapters),
-        edits.probe(RequestMaker(request.seed, program.model.vocabulary), info),  # it leaves `make`'s stream alone
+        # These leave `make`'s stream alone.
+        edits.probe(RequestMaker(request.seed, program.model.vocabulary), info),
+        grammars.probe(RequestMaker(request.seed, program.model.vocabulary), info),
+        speculation.probe(RequestMaker(request.seed, program.model.vocabulary), info),
         *scale.probes(request, info=info, program=program, adapters=adapters),
         scheduling.retraction(make, info, read_only=request.read_only, has_admin_key=has_admin_key),
     ]

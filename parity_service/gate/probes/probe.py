@@ -31,6 +31,7 @@ class Probe:
     description: str
     trials: Sequence[Trial]
     evidence: EvidenceCheck | None = None  # None if sending the requests is enough to make the condition happen
+    applies: bool = True  # False for a feature that the sampler does not have; then it is listed only if asked for
     obstacle: str = ""  # why it cannot run
     needs_layers: bool = False  # it tells nothing about the LM head alone
     fallback: "Probe | None" = None  # another way to the condition, if that does not happen
