@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from samebits.errors import PreconditionError
 from samebits.program import Program
@@ -18,9 +19,10 @@ from tests.support.assertions import assert_same_tensors
 from tests.support.checkpoints import edited, in_float32
 from tests.support.processes import samebits
 from tests.support.references import ours
+from tests.support.sessions import loaded_tensors
 from tests.support.three_servers import assert_a_step_is_exact, start_three_servers
 from trainer_service.parameters.optimizer import state_shapes
-from trainer_service.sessions.checkpoints import Checkpoints, State
+from trainer_service.sessions.checkpoints import Checkpoints
 
 FAR_FROM_BF16 = 1 + 2**-9 - 2**-14  # moves a value as far as it can be from the bf16 that it rounds to
 A_LOG = "model.layers.0.linear_attn.A_log"
@@ -73,11 +75,15 @@ def test_rollouts_from_rounded_weights_verify_with_the_flag_that_their_mismatch_
 def test_a_session_stored_for_rounded_weights_opens_on_the_corrected_ones(hybrid, unrounded, model, tmp_path):
     config = lora_session_config(rank=4, alpha=8.0)
     tensors = {key: torch.ones(shape) for key, shape in state_shapes(config, program(hybrid)).items()}
-    path = Checkpoints(tmp_path, program(hybrid)).save("samebits://old/weights/kept", State(config, 3, tensors)).path
+    path = "samebits://old/weights/kept"
+    old = Checkpoints(tmp_path, program(hybrid))
+    save_file(tensors, old.make_folder(path) / f"{'0' * 64}.safetensors")
+    old.commit(path, ["0" * 64], config=config, step=3)
 
-    assert_same_tensors(Checkpoints(tmp_path, program(unrounded)).load(path).tensors, tensors)
+    loaded = loaded_tensors(Checkpoints(tmp_path, program(unrounded)), path)
+    assert_same_tensors(loaded, {key: x.flatten() for key, x in tensors.items()})
     with pytest.raises(PreconditionError, match="another base model"):
-        Checkpoints(tmp_path, program(model)).load(path)
+        Checkpoints(tmp_path, program(model)).config_of(path)
 
 
 @pytest.mark.full

@@ -1,11 +1,15 @@
 """Opens sessions on a running trainer, and reads what it holds for them."""
 
 import shutil
+import tempfile
 import uuid
+from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 from samebits_client import AdamParams
+from trainer_service.parameters.shards import read_values
 
 
 def session_from(service, adapter_folder, **settings):
@@ -27,11 +31,40 @@ def checkpoint_folder(trainer, path):
     return state_folder(trainer) / "checkpoints" / path.removeprefix("samebits://")
 
 
+def tensors_in(folder):
+    """Return the whole tensors of a checkpoint's shards, read as the manual describes them."""
+    by_first_row = {}
+    for file in folder.glob("*.safetensors"):
+        for name, tensor in load_file(file).items():
+            key, _, rows = name.partition("[")
+            pieces = by_first_row.setdefault(key, {})
+            first_row = int(rows.partition(":")[0] or 0)
+            assert first_row not in pieces, name
+            pieces[first_row] = tensor
+    return {
+        key: torch.cat([pieces[row] for row in sorted(pieces)]) if len(pieces) > 1 else pieces[0]
+        for key, pieces in by_first_row.items()
+    }
+
+
+async def state_of(session):
+    """Return what a checkpoint would hold of a `Session` that runs in this process."""
+    with tempfile.TemporaryDirectory() as folder:
+        for file, checksum in (await session.transfers().save("a test", Path(folder))).items():
+            file.rename(file.with_name(f"{checksum}.safetensors"))
+        return {key: tensor.clone() for key, tensor in tensors_in(Path(folder)).items()}
+
+
+def loaded_tensors(checkpoints, path):
+    """Return the values that the trainer finds for each tensor of a checkpoint, flattened."""
+    shards = checkpoints.stored(path, checkpoints.config_of(path)).shards
+    return {key: read_values([piece.extent for piece in pieces]) for key, pieces in shards.pieces.items()}
+
+
 def saved_tensors(trainer, session):
     """Return the session's weights and Adam's moments, as a new checkpoint stores them."""
     path = session.save_state(uuid.uuid4().hex).result().path
-    (file,) = checkpoint_folder(trainer, path).glob("*.safetensors")
-    return load_file(file)
+    return tensors_in(checkpoint_folder(trainer, path))
 
 
 def gradients(trainer, session):

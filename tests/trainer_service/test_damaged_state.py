@@ -98,7 +98,7 @@ def edit_manifest(folder, **fields):
         (lambda folder: edit_manifest(folder, step=7), "DATA_LOSS", "manifest fails its checksum"),
         (lambda folder: (folder / "manifest.json").write_text('{"version": 1'), "DATA_LOSS", "cannot be read"),
         (lambda folder: (folder / "manifest.json").write_text("[]"), "DATA_LOSS", "cannot be read"),
-        (lambda folder: edit_manifest(folder, version=3), "FAILED_PRECONDITION", "format version 3"),
+        (lambda folder: edit_manifest(folder, version=4), "FAILED_PRECONDITION", "format version 4"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_and_the_session_is_kept(servers, service, damage, code, phrase):

@@ -12,7 +12,7 @@ from samebits.testing.synthetic import write_checkpoint
 from tests.support import tiny
 from tests.support.assertions import assert_same_tensors
 from tests.support.record import FOLDER
-from tests.support.sessions import checkpoint_folder, saved_tensors
+from tests.support.sessions import checkpoint_folder, loaded_tensors, saved_tensors
 from tests.trainer_service.helpers import step_critic
 from trainer_service.parameters.full_weights import SessionWeights
 from trainer_service.parameters.lora import SessionLora
@@ -55,14 +55,14 @@ def test_experts_checkpoints_and_exports_of_format_version_1_open_whole(tmp_path
     (saved,) = [entry for entry in checkpoints.entries(TRAINING) if entry.path.endswith(name)]
     (export,) = [entry for entry in checkpoints.entries(SAMPLER) if entry.path.endswith(name)]
 
-    state = checkpoints.load(saved.path)
-    assert state.step == export.step == 2
+    assert saved.step == export.step == 2
     (file,) = MIXTURE_STATE.glob(f"checkpoints/*/{TRAINING}/{name}/*.safetensors")
-    assert_same_tensors(state.tensors, load_file(file))
+    tensors = load_file(file)
+    assert_same_tensors(loaded_tensors(checkpoints, saved.path), {key: x.flatten() for key, x in tensors.items()})
 
     published, _ = AdapterStore(MIXTURE_STATE / "adapters", program, keep=2).get(export.adapter_digest).message()
     assert any(".experts." in key for key in published)
-    assert_same_tensors(masters_type(state.config, program, state.tensors).copies, published)
+    assert_same_tensors(masters_type(saved.config, program, tensors).copies, published)
 
 
 def test_a_released_manifest_is_written_back_byte_for_byte():

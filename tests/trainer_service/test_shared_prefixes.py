@@ -25,6 +25,7 @@ from tests.support.assertions import assert_close, assert_same_logprobs, assert_
 from tests.support.data import tokens
 from tests.support.marks import full
 from tests.support.references import session_config
+from tests.support.sessions import state_of
 from tests.trainer_service.helpers import ON_GPU, flat
 from trainer_service.objectives import metrics
 from trainer_service.parallel.layout import Layout
@@ -130,7 +131,7 @@ class LocalTrainer:
             metrics.merge(total, {name: x for name, x in result.metrics.items() if not name.endswith(":mean")})
         step = await session.optim_step(AdamParams(learning_rate=0, beta1=0))  # The first moment is then the gradient.
         assert step["step"] == 1
-        state = await session.state()
+        state = await state_of(session)
         await session.close()
         gradients = {key: x for key, x in state.items() if key.endswith(".exp_avg")}
         return Outcome(np.concatenate(outputs), np.concatenate(entropies), total, gradients)

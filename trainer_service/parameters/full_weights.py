@@ -4,7 +4,7 @@ The forward and backward passes read their rounded copies in place of the base m
 are. A weight that the base model stores in FP8 is rounded to FP8 again, so the sampler keeps its kernels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,7 +18,7 @@ from samebits.layers.moe import ExpertLinear
 from samebits.models import components
 from samebits.program import Program
 from trainer_service.parameters.config import SessionConfig
-from trainer_service.parameters.masters import GradientSource, Masters
+from trainer_service.parameters.masters import GradientSource, Masters, unwatched
 
 
 def master_values(matrix: Matrix) -> Tensor:
@@ -36,8 +36,10 @@ class _Quantisation(NamedTuple):
 class SessionWeights(Masters):
     """The weights of the components that a session trains whole."""
 
-    def __init__(self, config: SessionConfig, program: Program, start: Mapping[str, Tensor]) -> None:
-        """Take the masters that `start` has, and read the others from the base model's checkpoint."""
+    def __init__(
+        self, config: SessionConfig, program: Program, start: Mapping[str, Tensor], tick: Callable[[], None] = unwatched
+    ) -> None:
+        """Take the masters that `start` has, and read the others from the base model. `tick` is called for each."""
         layers = components.layers(program.model, config.components)
         held_keys: set[str] = set()
         for layer in layers:
@@ -54,6 +56,7 @@ class SessionWeights(Masters):
                 block = slice(offset, offset + len(rows))
                 offset = block.stop
                 self._fill_master(key, rows=rows, layer=layer, program=program, given=start.get(key))
+                tick()
                 self._rounded[key] = fused_weight[block]
                 self._track_gradient(key, GradientSource(layer.name, block), fused_weight.shape)
         self.lora = ReplacedWeights(fused_weights, self.leaves)

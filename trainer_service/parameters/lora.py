@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from samebits.ops.formulas import pairwise
 from samebits.ops.matmul import TrainableLoraTerm
 from samebits.program import Program
 from trainer_service.parameters.config import LM_HEAD, VALUE_HEAD, SessionConfig
-from trainer_service.parameters.masters import GradientSource, Masters, Shape, is_per_expert, lora_keys
+from trainer_service.parameters.masters import GradientSource, Masters, Shape, is_per_expert, lora_keys, unwatched
 
 
 def _initial_weight(key: str, shape: Shape, seed: int, first_expert: int) -> Tensor:
@@ -56,14 +56,16 @@ class _PrescaledBlock(NamedTuple):
 class SessionLora(Masters):
     """LoRA weights. The kernels read them in bf16, with those of a fused matmul's target modules side by side."""
 
-    def __init__(self, config: SessionConfig, program: Program, start: Mapping[str, Tensor]) -> None:
-        """Take the masters that `start` has, and initialise the others from the config's seed."""
+    def __init__(
+        self, config: SessionConfig, program: Program, start: Mapping[str, Tensor], tick: Callable[[], None] = unwatched
+    ) -> None:
+        """Take the masters that `start` has, and initialise the others from the seed. `tick` is called for each."""
         local_modules = program.model.lora_targets
         held_modules = set(local_modules)
         if LM_HEAD in local_modules:  # Both heads are on the last pipeline stage.
             held_modules.add(VALUE_HEAD)
         super().__init__(config, program, holds=lambda key: key.rpartition(".")[0] in held_modules)
-        self._fill_masters(start)
+        self._fill_masters(start, tick)
 
         self.copies = {}
         self._prescaled: list[_PrescaledBlock] = []
@@ -85,18 +87,19 @@ class SessionLora(Masters):
         self.lora = lora
         self.change()
 
-    def _fill_masters(self, start: Mapping[str, Tensor]) -> None:
+    def _fill_masters(self, start: Mapping[str, Tensor], tick: Callable[[], None]) -> None:
         for key, master in self.masters.items():
+            tick()
             if key in start:
                 master.copy_(self.local_part(start[key]))
             else:
                 seed = self.config.seed
-                master.copy_(_initial_weight(key, master.shape, seed=seed, first_expert=self._experts.start))
+                master.copy_(_initial_weight(key, master.shape, seed=seed, first_expert=self.experts.start))
 
     def _lay_out(self, program: Program) -> list[Block]:
         """Give each adapted target module of this rank its block of its matmul's LoRA weights."""
         modules = {
-            name: replace(program.lora_targets[name], held=self._experts)
+            name: replace(program.lora_targets[name], held=self.experts)
             for name in self.config.lora_targets(program.lora_targets)
             if name in program.model.lora_targets
         }

@@ -28,6 +28,10 @@ Shape = tuple[int, ...]
 Index = slice | tuple[slice | EllipsisType, ...]
 
 
+def unwatched() -> None:
+    """Take the place of the watchdog's `tick`, where there is no watchdog."""
+
+
 def is_per_expert(shape: Sequence[int]) -> bool:
     """Tell whether a weight is a stack of matrices, [experts, outputs, inputs]."""
     return len(shape) == 3
@@ -103,7 +107,7 @@ class Masters(ABC):
     def __init__(self, config: SessionConfig, program: Program, holds: Callable[[str], bool]) -> None:
         """Allocate the masters whose keys this rank `holds`. A subclass fills them, and then calls `change`."""
         self.config = config
-        self._experts = _local_experts(program)
+        self.experts = _local_experts(program)  # those of each layer that this rank holds
         self._shapes = {
             key: self._local_shape(shape) for key, shape in master_shapes(config, program).items() if holds(key)
         }
@@ -129,7 +133,7 @@ class Masters(ABC):
         self._stale = True
 
     def _local_shape(self, shape: Shape) -> Shape:
-        return (len(self._experts), *shape[1:]) if is_per_expert(shape) else shape
+        return (len(self.experts), *shape[1:]) if is_per_expert(shape) else shape
 
     def _track_gradient(self, key: str, source: GradientSource, leaf_shape: Sequence[int]) -> None:
         """Record where a master's gradient is found, and make that leaf if it is new."""
@@ -139,8 +143,8 @@ class Masters(ABC):
             self.leaves[source.leaf] = self.flat.new_zeros(()).expand(*leaf_shape).detach().requires_grad_()
 
     def local_part(self, whole: Tensor) -> Tensor:
-        """Return this rank's experts of a master or an optimizer moment, or all of it if it has no experts."""
-        return whole[cut(self._experts)] if is_per_expert(whole.shape) else whole
+        """Return this rank's experts of a master, or all of it if it has no experts."""
+        return whole[cut(self.experts)] if is_per_expert(whole.shape) else whole
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Split a buffer that is laid out like `self.flat` into one view for each trainable master."""

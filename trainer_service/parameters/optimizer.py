@@ -6,7 +6,7 @@
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
 from enum import Enum, auto
 from typing import Annotated
@@ -79,16 +79,13 @@ class _Reduction(Enum):
 class Optimizer:
     """AdamW on this rank's masters. Each part of the model has its own step count."""
 
-    def __init__(self, masters: Masters, state: Mapping[str, Tensor]) -> None:
-        """Take the moments and step counts that `state` has. The others start at 0."""
+    def __init__(self, masters: Masters) -> None:
+        """Start with moments and step counts of 0."""
         self._masters = masters
         self._committed: dict[_Reduction, dict[str, Tensor]] = {}  # this rank's gradient sums, by leaf
         self._reached_parts: set[str] = set()
         self._moments = {name: torch.zeros_like(masters.flat) for name in _MOMENTS}
         self._steps = {part: masters.flat.new_zeros(()) for part in masters.keys}
-        for key, tensor in self.state().items():
-            if key in state:
-                tensor.copy_(masters.local_part(state[key]))
 
     def state(self) -> dict[str, Tensor]:
         """Return views of the moments and step counts, under names that no layout changes."""

@@ -1,42 +1,36 @@
 """Saves, loads, lists and deletes one owner's training checkpoints and named sampler exports.
 
 Replacing a checkpoint's manifest is the one step that makes it exist or change, so no half-written one is ever seen.
-Its tensors are written before that, to a file that is named by their checksum.
+Its shards are written before that, to files that are named by their checksums.
 """
 
+import asyncio
 import contextlib
-import hashlib
 import math
 import os
 import re
 import shutil
 import threading
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
-import safetensors.torch
-from safetensors import SafetensorError
-
-from samebits.errors import (
-    AlreadyExistsError,
-    DamagedError,
-    InvalidInputError,
-    NotFoundError,
-    PreconditionError,
-    exhaustion,
-)
+from samebits.errors import AlreadyExistsError, DamagedError, InvalidInputError, NotFoundError, PreconditionError
 from samebits.program import Program
-from samebits.serving.files import link_or_copy, sync_folder, write_atomically
+from samebits.serving.files import PARTIAL, link_or_copy, sync_folder, write_atomically
 from samebits.serving.ranks import Tensors
+from trainer_service.parameters import shards
 from trainer_service.parameters.config import SessionConfig
 from trainer_service.parameters.optimizer import state_shapes
+from trainer_service.parameters.shards import Shards
 from trainer_service.sessions import paths
 from trainer_service.sessions.manifests import NO_LABELS, Labels, Manifest
 from trainer_service.sessions.state_folder import MANIFEST_FILE, RECORD_FILE
 
-_TENSOR_FILE = re.compile(r"[0-9a-f]{64}\.safetensors")
+_SHARD_OR_PARTIAL_FILE = re.compile(rf"[0-9a-f]{{64}}\.safetensors|\..*{re.escape(PARTIAL)}")
 _RETRY_EXPIRY_SECONDS = 60
 
 
@@ -55,12 +49,19 @@ class CheckpointInfo:
 
 @dataclass(frozen=True)
 class State:
-    """What a session starts from, or is saved as. Whatever `tensors` lacks starts afresh."""
+    """What a session starts from: a checkpoint, or else `tensors`. Whatever they lack starts afresh."""
 
     config: SessionConfig
+    tensors: Tensors = field(default_factory=dict)
+    checkpoint_path: str = ""
+    with_optimizer: bool = False  # whether to take the checkpoint's moments and step too
+
+
+class Stored(NamedTuple):
+    """A training checkpoint's content. Its shards have not yet been checked against their checksums."""
+
     step: int
-    tensors: Tensors
-    file: Path | None = None  # the checkpoint's file that holds exactly these tensors, if they were loaded from one
+    shards: Shards
 
 
 class Checkpoints:
@@ -71,10 +72,30 @@ class Checkpoints:
         self._program = program
         self._base = {"family": program.checkpoint.family, "weights_digest": program.weights_digest}
         self._lock = threading.Lock()
+        self._users: Counter[str] = Counter()  # by path: the saves and loads that are under way
         self._last_created: dict[str, float] = {}  # by session id
         self._next_expiry = 0.0  # No checkpoint expires before this time.
 
-    # Saving
+    @contextlib.asynccontextmanager
+    async def using(self, path: str) -> AsyncIterator[None]:
+        """Keep a checkpoint's files during a save or a load, even if it is deleted or replaced meanwhile."""
+        self._folder(path)  # A bad path is refused first.
+        await asyncio.to_thread(self._add_user, path)
+        try:
+            yield
+        finally:
+            await asyncio.to_thread(self._remove_user, path)
+
+    def _add_user(self, path: str) -> None:
+        with self._lock:
+            self._users[path] += 1
+
+    def _remove_user(self, path: str) -> None:
+        with self._lock:
+            self._users -= Counter([path])
+            self._tidy(path)
+
+    # Saving. While `using` its path, make a training checkpoint's folder, fill it, and then commit it.
 
     def check_free(self, path: str) -> None:
         """Refuse a path that already has a checkpoint."""
@@ -82,15 +103,39 @@ class Checkpoints:
             overwriting = "save with overwrite, " if paths.kind_of(path) == paths.TRAINING else ""
             raise AlreadyExistsError(f"{path} exists; {overwriting}delete it or choose another name")
 
-    def save(self, path: str, state: State, labels: Labels = NO_LABELS) -> CheckpointInfo:
-        """Write a training checkpoint. If that fails, an earlier one of this path stays whole."""
+    def make_folder(self, path: str) -> Path:
+        """Return the folder for a checkpoint's new shards."""
         folder = self._folder(path)
         with self._lock:
-            try:
-                checksum = _write_tensors(folder, state)
-                return self._commit(path, step=state.step, labels=labels, config=state.config, tensors_sha256=checksum)
-            finally:
-                self._tidy(path)
+            new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+            for new_folder in new_folders:
+                sync_folder(new_folder.parent)
+        return folder
+
+    def name_shards(self, path: str, written: Mapping[Path, str]) -> list[str]:
+        """Rename whole partial files after their checksums, and return those."""
+        for file, checksum in written.items():
+            os.replace(file, file.with_name(f"{checksum}.safetensors"))
+        sync_folder(self._folder(path))
+        return list(written.values())
+
+    def link_shards(self, path: str, source: Shards) -> list[str]:
+        """Give a checkpoint another's shards, and return their checksums. As hard links, they need no room."""
+        folder = self._folder(path)
+        with self._lock:
+            for file in folder.glob(f".*{PARTIAL}"):  # A save that filled the disk has left no room for the manifest.
+                file.unlink(missing_ok=True)
+            for file in source.files:
+                link_or_copy(file, folder / file.name)
+        return [file.stem for file in source.files]
+
+    def commit(
+        self, path: str, shards_sha256: Sequence[str], *, config: SessionConfig, step: int, labels: Labels = NO_LABELS
+    ) -> CheckpointInfo:
+        """Make these shards the checkpoint. Until then, an earlier one of this path stays whole."""
+        with self._lock:
+            return self._commit(path, step=step, labels=labels, config=config, shards_sha256=shards_sha256)
 
     def name_export(self, path: str, step: int, adapter_digest: str, labels: Labels = NO_LABELS) -> CheckpointInfo:
         """Give a name to an adapter of the adapter store, which then never evicts it."""
@@ -114,7 +159,7 @@ class Checkpoints:
         step: int,
         labels: Labels,
         config: SessionConfig | None = None,
-        tensors_sha256: str = "",
+        shards_sha256: Sequence[str] = (),
         adapter_digest: str = "",
     ) -> CheckpointInfo:
         manifest = Manifest(
@@ -123,7 +168,7 @@ class Checkpoints:
             step=step,
             created=self._next_created(paths.session_id_of(path)),
             config=config,
-            tensors_sha256=tensors_sha256,
+            shards_sha256=shards_sha256,
             adapter_digest=adapter_digest,
             labels=labels,
         )
@@ -144,42 +189,44 @@ class Checkpoints:
         return created
 
     def _tidy(self, path: str) -> None:
-        """Remove the files of ours that a training checkpoint does not need, after a save or a failed one."""
+        """Remove the files of ours that a training checkpoint does not need. If it is in use, its last user does."""
+        if self._users[path]:
+            return
         folder = self._folder(path)
         with contextlib.suppress(OSError, DamagedError, PreconditionError):
             needed: set[str] = set()
             if os.path.lexists(folder / MANIFEST_FILE):
-                needed = {self._tensor_file(path).name, RECORD_FILE}
+                needed = {RECORD_FILE, *(file.name for file in self._shard_files(path))}
             for file in folder.iterdir():
-                is_ours = file.name == RECORD_FILE or _TENSOR_FILE.fullmatch(file.name)
+                is_ours = file.name == RECORD_FILE or _SHARD_OR_PARTIAL_FILE.fullmatch(file.name)
                 if is_ours and file.name not in needed:
                     file.unlink()
         _remove_empty_folders(folder)
 
     # Loading
 
-    def load(self, path: str) -> State:
-        """Read a training checkpoint, and check that it is whole and was made for this base model."""
-        with self._lock:
-            manifest = self._manifest(path)
-            config = manifest.config
-            if config is None:
-                raise InvalidInputError(f"{path} is a sampler export; start a session from its adapter_digest instead")
-            if not self._is_our_base(manifest.base):
-                theirs = f"{manifest.model} ({manifest.base.get('weights_digest')})"
-                ours = f"{self._program.name} ({self._program.weights_digest})"
-                raise PreconditionError(f"{path} was made for another base model: {theirs}, not {ours}")
-            file = self._tensor_file(path)
-            data = _read_checked_tensors(path, file)
+    def config_of(self, path: str) -> SessionConfig:
+        """Return a training checkpoint's config, and check that it was made for this base model."""
+        manifest = self._manifest(path)
+        if manifest.config is None:
+            raise InvalidInputError(f"{path} is a sampler export; start a session from its adapter_digest instead")
+        if not self._is_our_base(manifest.base):
+            theirs = f"{manifest.model} ({manifest.base.get('weights_digest')})"
+            ours = f"{self._program.name} ({self._program.weights_digest})"
+            raise PreconditionError(f"{path} was made for another base model: {theirs}, not {ours}")
         try:
-            config.check(self._program)
-            tensors = safetensors.torch.load(data)
-        except (InvalidInputError, SafetensorError, KeyError) as error:
+            manifest.config.check(self._program)
+        except InvalidInputError as error:
             raise DamagedError(f"{path} is damaged: {error}") from error
-        shapes = {key: tuple(x.shape) for key, x in tensors.items()}
-        if shapes != state_shapes(config, self._program):
-            raise DamagedError(f"{path} is damaged: its tensors are not those that its settings imply")
-        return State(config=config, step=manifest.step, tensors=tensors, file=file)
+        return manifest.config
+
+    def stored(self, path: str, config: SessionConfig) -> Stored:
+        """Find the tensors that a checkpoint with this config must have. Call it while `using` the path."""
+        with self._lock:
+            step = self._manifest(path).step
+            files = self._shard_files(path)
+        _check_present(path, files)
+        return Stored(step, Shards.of(path, files, state_shapes(config, self._program)))
 
     def info(self, path: str) -> CheckpointInfo:
         """Describe a checkpoint, without reading its tensors."""
@@ -257,8 +304,9 @@ class Checkpoints:
                 shutil.rmtree(manifest_file)
             manifest_file.unlink(missing_ok=True)
             sync_folder(folder)
-            shutil.rmtree(folder, ignore_errors=True)  # The checkpoint is gone, whatever stays of its folder.
-            _remove_empty_folders(folder)
+            if not self._users[path]:
+                shutil.rmtree(folder, ignore_errors=True)  # The checkpoint is gone, whatever stays of its folder.
+                _remove_empty_folders(folder)
         return lost
 
     def _is_newest_of_autosaved_session(self, path: str) -> bool:
@@ -270,11 +318,13 @@ class Checkpoints:
 
     def _move_to_autosave(self, path: str, autosave: str) -> None:
         """Renaming the manifest deletes the checkpoint and replaces the autosave in one step, and needs no room."""
-        file = self._tensor_file(path)
-        _read_checked_tensors(path, file)  # A damaged checkpoint must not replace a whole autosave.
+        files = self._shard_files(path)
+        _check_present(path, files)
+        shards.verify(path, files)  # A damaged checkpoint must not replace a whole autosave.
         autosave_folder = self._folder(autosave)
-        link_or_copy(file, autosave_folder / file.name)
-        os.replace(file.with_name(MANIFEST_FILE), autosave_folder / MANIFEST_FILE)
+        for file in files:
+            link_or_copy(file, autosave_folder / file.name)
+        os.replace(self._folder(path) / MANIFEST_FILE, autosave_folder / MANIFEST_FILE)
         sync_folder(autosave_folder)
         self._tidy(autosave)
 
@@ -307,8 +357,9 @@ class Checkpoints:
             ) from None
         return Manifest.from_bytes(data, path)
 
-    def _tensor_file(self, path: str) -> Path:
-        return self._folder(path) / f"{self._manifest(path).tensors_sha256}.safetensors"
+    def _shard_files(self, path: str) -> list[Path]:
+        folder = self._folder(path)
+        return [folder / f"{checksum}.safetensors" for checksum in self._manifest(path).shards_sha256]
 
     def _record_file(self, session_id: str) -> Path:
         return self._folder(paths.autosave_path(session_id)) / RECORD_FILE
@@ -328,37 +379,24 @@ def _info(path: str, manifest: Manifest) -> CheckpointInfo:
     )
 
 
-def _read_plain_file(file: Path) -> bytes:
+def _check_plain(file: Path) -> None:
     if file.is_symlink() or file.is_dir():
         raise DamagedError(f"the checkpoint's {file.name} is a link or a folder, and only plain files are read")
+
+
+def _read_plain_file(file: Path) -> bytes:
+    _check_plain(file)
     return file.read_bytes()
 
 
-def _read_checked_tensors(path: str, file: Path) -> bytes:
-    try:
-        data = _read_plain_file(file)
-    except FileNotFoundError:
-        raise DamagedError(f"{path} is damaged: its tensors are missing") from None
-    if hashlib.sha256(data).hexdigest() != file.stem:
-        raise DamagedError(f"{path} is damaged: its tensors fail their checksum")
-    return data
-
-
-def _write_tensors(folder: Path, state: State) -> str:
-    """Write the state's tensors, and return their checksum.
-
-    On a full disk, tensors that another checkpoint holds become a hard link to its file.
-    """
-    data = safetensors.torch.save(state.tensors)
-    checksum = hashlib.sha256(data).hexdigest()
-    try:
-        write_atomically(folder / f"{checksum}.safetensors", data)
-    except OSError as error:
-        if not (exhaustion(error) and state.file and state.file.exists()):
-            raise
-        link_or_copy(state.file, folder / state.file.name)
-        return state.file.stem
-    return checksum
+def _check_present(path: str, files: Sequence[Path]) -> None:
+    """Open each shard, since safetensors would report one that it may not read as missing."""
+    for file in files:
+        _check_plain(file)
+        try:
+            file.open("rb").close()
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is damaged: its tensors are missing ({file.name})") from None
 
 
 def _remove_empty_folders(checkpoint_folder: Path) -> None:

@@ -1,11 +1,11 @@
 """The format of a checkpoint's manifest.json. Every key in this module is stored, and can never change.
 
 Version 2 differs from version 1 in that it may have labels, and that its config may have per-module ranks and alphas,
-and may adapt routers.
+and may adapt routers. Version 3 has several tensor files, which it lists in `shards_sha256`.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -15,7 +15,8 @@ from samebits.errors import DamagedError, PreconditionError
 from samebits.loading.checkpoint import json_digest
 from trainer_service.parameters.config import SessionConfig
 
-_READABLE_VERSIONS = (1, 2)
+_READABLE_VERSIONS = (1, 2, 3)
+_Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Labels(BaseModel, extra="forbid", frozen=True):
@@ -45,7 +46,7 @@ class Manifest:
     step: int
     created: float  # in seconds since 1970
     config: SessionConfig | None = None
-    tensors_sha256: str = ""
+    shards_sha256: Sequence[str] = ()
     adapter_digest: str = ""
     labels: Labels = NO_LABELS
 
@@ -60,12 +61,16 @@ class Manifest:
         }
         if self.config:
             stored["config"] = self.config.to_manifest()
-            stored["tensors_sha256"] = self.tensors_sha256
         else:
             stored["adapter_digest"] = self.adapter_digest
+        if len(self.shards_sha256) == 1:
+            stored["tensors_sha256"] = self.shards_sha256[0]
         if self.labels.are_worth_storing:
             stored["version"] = 2
             stored["labels"] = self.labels.model_dump()
+        if len(self.shards_sha256) > 1:
+            stored["version"] = 3
+            stored["shards_sha256"] = list(self.shards_sha256)
         return json.dumps({**stored, "checksum": json_digest(stored)}, indent=2).encode()
 
     @staticmethod
@@ -90,7 +95,7 @@ class Manifest:
             step=stored["step"],
             created=stored["created"],
             config=SessionConfig.from_manifest(stored["config"]) if "config" in stored else None,
-            tensors_sha256=stored.get("tensors_sha256", ""),
+            shards_sha256=[stored["tensors_sha256"]] if "tensors_sha256" in stored else stored.get("shards_sha256", ()),
             adapter_digest=stored.get("adapter_digest", ""),
             labels=Labels(**stored.get("labels", {})),
         )
@@ -125,12 +130,21 @@ class _ExportSchema(_CommonSchema):
 
 class _TrainingSchema(_CommonSchema):
     config: _ConfigSchema
-    tensors_sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    tensors_sha256: _Sha256
+
+
+class _ShardedSchema(_CommonSchema):
+    config: _ConfigSchema
+    shards_sha256: Annotated[list[_Sha256], Field(min_length=1)]
 
 
 def _check_schema(stored: Mapping[str, Any], path: str) -> None:
     """A checksum shows damage, but not a manifest that another program wrote."""
-    schema = _ExportSchema if "adapter_digest" in stored else _TrainingSchema
+    schema: type[_CommonSchema] = _TrainingSchema
+    if "adapter_digest" in stored:
+        schema = _ExportSchema
+    elif stored["version"] == 3:
+        schema = _ShardedSchema
     try:
         schema.model_validate_json(json.dumps(stored), strict=True)
     except ValidationError as error:

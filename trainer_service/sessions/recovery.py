@@ -5,20 +5,29 @@ history. Loading a checkpoint starts a new history: what the session saved befor
 """
 
 import asyncio
+import contextlib
 import logging
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from samebits.errors import DamagedError, NotFoundError, PreconditionError
+from samebits.errors import DamagedError, ExhaustedError, NotFoundError, PreconditionError, explained
 from samebits.serving import telemetry
-from samebits.serving.ranks import Tensors
-from trainer_service.sessions.checkpoints import CheckpointInfo, Checkpoints, State
+from trainer_service.parameters import shards
+from trainer_service.parameters.shards import Shards
+from trainer_service.sessions.checkpoints import CheckpointInfo, Checkpoints, State, Stored
 from trainer_service.sessions.details import NO_DETAILS, CheckpointDetails, SessionDetails
 from trainer_service.sessions.paths import autosave_path
 from trainer_service.sessions.session import Session
+from trainer_service.sessions.transfers import Transfers
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
+
+# Writes a state that was just opened: from its transfers, its step, and the shards that hold the same, if any do.
+_FirstAutosave = Callable[[Transfers, int, Shards | None], Awaitable[None]]
 
 
 class SessionRecord(BaseModel):
@@ -81,54 +90,86 @@ class Recovery:
     async def start(self, state: State) -> None:
         """Open a new session. It fails, and leaves nothing, if its first autosave cannot be written."""
 
-        async def autosave(tensors: Tensors) -> None:
+        async def autosave(transfers: Transfers, step: int, same: Shards | None) -> None:
             await self._write_record()
-            await self._write(self._autosave_path, replace(state, tensors=tensors))
+            await self._write(self._autosave_path, transfers, step=step, same=same)
 
-        await self._session.open(state.tensors, state.step, save=autosave if self._enabled else None, new=True)
-        self._lasting_step = state.step
+        await self._open(state, autosave, new=True)
+
+    async def load(self, state: State) -> None:
+        """Replace the session's state, on disk first. So a restart never brings back what this abandons."""
+
+        async def autosave(transfers: Transfers, step: int, same: Shards | None) -> None:
+            entry = await self._write(self._autosave_path, transfers, step=step, same=same)
+            self.record.loaded_at = entry.created
+            self.record.loaded_path = state.checkpoint_path if state.with_optimizer else ""
+            await self.store_record()
+
+        await self._open(state, autosave, new=False)
+
+    async def _open(self, state: State, autosave: _FirstAutosave, *, new: bool) -> None:
+        async with self._reading(state) as stored:
+            whole = stored if state.with_optimizer else None
+            step = whole.step if whole else 0
+
+            async def save(transfers: Transfers) -> None:
+                await autosave(transfers, step, whole.shards if whole else None)
+
+            await self._session.open(
+                stored.shards if stored else state.tensors,
+                step,
+                with_optimizer=state.with_optimizer,
+                save=save if self._enabled else None,
+                new=new,
+            )
+        self._lasting_step = step
+
+    @contextlib.asynccontextmanager
+    async def _reading(self, state: State) -> AsyncIterator[Stored | None]:
+        """Hold the checkpoint that a state comes from, if there is one."""
+        if not state.checkpoint_path:
+            yield None
+            return
+        async with self._checkpoints.using(state.checkpoint_path):
+            yield await asyncio.to_thread(self._checkpoints.stored, state.checkpoint_path, state.config)
 
     async def resume(self) -> None:
         """Load an interrupted session from the newest checkpoint of its history that is whole."""
-        async with self._lock:
-            path, state = await asyncio.to_thread(self._newest_whole_checkpoint)
-            await self._session.open(state.tensors, state.step)
+
+        async def load(stored: Stored) -> None:
+            await self._session.open(stored.shards, stored.step, with_optimizer=True)
             self._session.interrupted = False
-            self._saved_step = state.step
-            self._autosaved_step = state.step if path == self._autosave_path else None
+            self._saved_step = stored.step
+            self._autosaved_step = stored.step if stored.shards.path == self._autosave_path else None
 
-    def _newest_whole_checkpoint(self) -> tuple[str, State]:
-        """Return its path and its contents."""
+        async with self._lock:
+            await self._with_newest_whole_checkpoint(load)
+
+    async def _with_newest_whole_checkpoint(self, action: Callable[[Stored], Awaitable[T]]) -> T:
+        """Try an action on the history's checkpoints, newest first. It must check their checksums."""
+        checkpoints = self._checkpoints
         problem: Exception = DamagedError(f"no checkpoint of the session {self._session.id} can be read; close it")
-        for entry in self.record.history(self._checkpoints, self._session.id):
-            try:
-                return entry.path, self._checkpoints.load(entry.path)
-            except (DamagedError, NotFoundError, PreconditionError) as error:
-                _log.warning("%s", error)
-                problem = error
+        for entry in await asyncio.to_thread(self.record.history, checkpoints, self._session.id):
+            async with checkpoints.using(entry.path):
+                try:
+                    config = await asyncio.to_thread(checkpoints.config_of, entry.path)
+                    stored = await asyncio.to_thread(checkpoints.stored, entry.path, config)
+                except (DamagedError, NotFoundError, PreconditionError) as error:
+                    problem = error
+                else:
+                    try:
+                        return await action(stored)
+                    except DamagedError as error:  # Any other failure is no reason to go further back.
+                        problem = error
+            _log.warning("%s", problem)
         raise problem
-
-    async def load(self, state: State, path: str, *, with_optimizer: bool) -> None:
-        """Replace the session's state, on disk first. So a restart never brings back what this abandons."""
-
-        async def autosave(tensors: Tensors) -> None:
-            loaded = replace(state, config=self._session.config, tensors=tensors)
-            entry = await self._write(self._autosave_path, loaded)
-            self.record.loaded_at = entry.created
-            self.record.loaded_path = path if with_optimizer else ""
-            await self.store_record()
-
-        await self._session.open(state.tensors, state.step, save=autosave if self._enabled else None)
-        self._lasting_step = state.step
 
     async def save(self, path: str, details: CheckpointDetails = NO_DETAILS) -> CheckpointInfo:
         """Write the session's present state as a checkpoint. An interrupted one's is what it would resume from."""
         session = self._session
         if session.interrupted:
-            _, state = await asyncio.to_thread(self._newest_whole_checkpoint)
-        else:
-            state = State(config=session.config, step=session.step, tensors=await session.state())
-        return await self._write(path, state, details)
+            return await self._with_newest_whole_checkpoint(partial(self._copy, path, details))
+        return await self._write(path, session.transfers(), step=session.step, details=details)
 
     async def delete(self, path: str) -> None:
         """Delete one of the session's checkpoints. If a restart needed it, the next step autosaves."""
@@ -169,14 +210,49 @@ class Recovery:
         else:
             await self.store_record()
 
-    async def _write(self, path: str, state: State, details: CheckpointDetails = NO_DETAILS) -> CheckpointInfo:
-        async with self._lock:
-            entry = await asyncio.to_thread(self._checkpoints.save, path, state, self._session.labels(details))
-            self._saved_step = entry.step
-            if path == self._autosave_path:
-                self._autosaved_step = entry.step
-            else:
-                self._lasting_step = entry.step
+    async def _write(
+        self,
+        path: str,
+        transfers: Transfers,
+        *,
+        step: int,
+        details: CheckpointDetails = NO_DETAILS,
+        same: Shards | None = None,
+    ) -> CheckpointInfo:
+        """Save the ranks' state. On a full disk, link to the shards that hold the `same` tensors, if there are any."""
+        checkpoints = self._checkpoints
+        async with self._lock, checkpoints.using(path):
+            folder = await asyncio.to_thread(checkpoints.make_folder, path)
+            try:
+                written = await transfers.save(path, folder)
+                checksums = await asyncio.to_thread(checkpoints.name_shards, path, written)
+            except (OSError, ExhaustedError) as error:
+                if not (same and isinstance(explained(error), ExhaustedError)):
+                    raise
+                checksums = await asyncio.to_thread(checkpoints.link_shards, path, same)
+            return await self._commit(path, checksums, step=step, details=details)
+
+    async def _copy(self, path: str, details: CheckpointDetails, source: Stored) -> CheckpointInfo:
+        """Save what another checkpoint holds, without loading it."""
+        checkpoints = self._checkpoints
+        await asyncio.to_thread(shards.verify, source.shards.path, source.shards.files)
+        async with self._lock, checkpoints.using(path):
+            await asyncio.to_thread(checkpoints.make_folder, path)
+            checksums = await asyncio.to_thread(checkpoints.link_shards, path, source.shards)
+            return await self._commit(path, checksums, step=source.step, details=details)
+
+    async def _commit(
+        self, path: str, checksums: Sequence[str], *, step: int, details: CheckpointDetails
+    ) -> CheckpointInfo:
+        session = self._session
+        entry = await asyncio.to_thread(
+            self._checkpoints.commit, path, checksums, config=session.config, step=step, labels=session.labels(details)
+        )
+        self._saved_step = step
+        if path == self._autosave_path:
+            self._autosaved_step = step
+        else:
+            self._lasting_step = step
         return entry
 
     async def _write_record(self) -> None:

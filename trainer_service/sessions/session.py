@@ -16,12 +16,15 @@ from samebits_client import AdamParams
 from trainer_service.objectives import metrics
 from trainer_service.objectives.losses import Loss
 from trainer_service.parameters.config import EXPERTS, LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
-from trainer_service.parameters.masters import trainable_keys
+from trainer_service.parameters.masters import master_shapes, trainable_keys
+from trainer_service.parameters.optimizer import state_shapes
+from trainer_service.parameters.shards import Shards
 from trainer_service.sessions import datums, dispatch, provenance
 from trainer_service.sessions.calls import CallQueue, Turn
 from trainer_service.sessions.details import CheckpointDetails, SessionDetails
 from trainer_service.sessions.manifests import Labels
 from trainer_service.sessions.records import DatumOutput, SessionInfo, WorkResult
+from trainer_service.sessions.transfers import Transfers
 from trainer_service.sessions.work import CheckedWork
 from trainer_service.worker.engine import Engine
 
@@ -112,21 +115,30 @@ class Session:
 
     async def open(
         self,
-        tensors: Tensors,
+        source: Shards | Tensors,
         step: int,
         *,
-        save: Callable[[Tensors], Awaitable[None]] | None = None,
+        with_optimizer: bool = False,
+        save: Callable[[Transfers], Awaitable[None]] | None = None,
         new: bool = False,
     ) -> None:
-        """Build a state from `tensors` beside the present one, give all of it to `save`, and only then switch to it.
+        """Build a state from `source` beside the present one, let `save` write it, and only then switch to it.
 
         So a failure, for want of memory or of disk, leaves the session as it was, with its gradient.
         """
+        program = self._ranks.engine.program
+        wanted = state_shapes(self.config, program) if with_optimizer else master_shapes(self.config, program)
+        available = source.pieces if isinstance(source, Shards) else source
+        loaded = [name for name in wanted if name in available]
+
         key = secrets.token_hex(8)
-        await self._ranks.all("open", tensors, session=key, config=self.config.to_manifest(), new=new)
+        transfers = Transfers(self._ranks, key, self.config)
+        await self._ranks.all("open", session=key, config=self.config.to_manifest(), new=new, awaited=loaded)
         try:
+            if loaded:
+                await transfers.load(source, keys=loaded)
             if save:
-                await save(await self._ranks.all("state", session=key))
+                await save(transfers)
         except BaseException:
             await self._ranks.all("close", session=key)
             raise
@@ -136,7 +148,7 @@ class Session:
         self._batch = None
         self._gradient_tokens = None
         self.step = step
-        if not tensors:
+        if not loaded:
             self.present_adapters = {BASE_MODEL_DIGEST}  # Fresh weights change nothing yet.
             return
         self.present_adapters = set()
@@ -192,9 +204,10 @@ class Session:
         self.present_adapters.add(digest)
         return adapter
 
-    async def state(self) -> Tensors:
-        """Return the float32 masters and the optimizer's state."""
-        return await self._ranks.all("state", session=self._state_key)
+    def transfers(self) -> Transfers:
+        """Return what saves the float32 masters and the optimizer's state."""
+        assert self._state_key is not None
+        return Transfers(self._ranks, self._state_key, self.config)
 
     @cached_property
     def _trainable_parts(self) -> set[str]:

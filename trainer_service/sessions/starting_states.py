@@ -8,7 +8,7 @@ from samebits.errors import InvalidInputError, PreconditionError, UnsupportedErr
 from samebits.program import Program
 from trainer_service.parameters.config import SessionConfig
 from trainer_service.parameters.full_weights import master_values
-from trainer_service.parameters.masters import master_shapes, trainable_keys
+from trainer_service.parameters.masters import trainable_keys
 from trainer_service.sessions.checkpoints import State
 from trainer_service.sessions.records import NewSession, SessionSettings
 from trainer_service.sessions.tenants import Tenant
@@ -26,25 +26,18 @@ def for_new_session(request: NewSession, tenant: Tenant, program: Program) -> St
 
 def _requested_state(request: NewSession, tenant: Tenant, program: Program) -> State:
     if request.checkpoint_path is not None:
-        return from_checkpoint(request.checkpoint_path, tenant, program, with_optimizer=request.with_optimizer)
+        return from_checkpoint(request.checkpoint_path, tenant, with_optimizer=request.with_optimizer)
     if request.with_optimizer:
         raise InvalidInputError("with_optimizer needs a checkpoint_path")
     config = _config_of(request.settings)
-    if request.adapter_digest:
-        state = _from_adapter(request.adapter_digest, config, tenant)
-    else:
-        state = State(config=config, step=0, tensors={})
+    state = _from_adapter(request.adapter_digest, config, tenant) if request.adapter_digest else State(config)
     state.config.check(program)
     return state
 
 
-def from_checkpoint(path: str, tenant: Tenant, program: Program, *, with_optimizer: bool) -> State:
-    """Read a training checkpoint: all of it, or only its masters, at step 0."""
-    state = tenant.checkpoints.load(path)
-    if with_optimizer:
-        return state
-    masters = {key: state.tensors[key] for key in master_shapes(state.config, program)}
-    return State(config=state.config, step=0, tensors=masters)
+def from_checkpoint(path: str, tenant: Tenant, *, with_optimizer: bool) -> State:
+    """Start from a training checkpoint: from all of it, or from only its masters, at step 0."""
+    return State(tenant.checkpoints.config_of(path), checkpoint_path=path, with_optimizer=with_optimizer)
 
 
 def check_loadable(
@@ -88,8 +81,8 @@ def _from_adapter(digest: str, config: SessionConfig, tenant: Tenant) -> State:
         if not config.components:
             raise InvalidInputError(f"{digest} names full weights, but this session is of the other kind")
         tensors = {name: master_values(matrix) for name, matrix in adapter.matrices.items()}
-        return State(config=replace(config, components=adapter.components), step=0, tensors=tensors)
+        return State(config=replace(config, components=adapter.components), tensors=tensors)
     if config.components:
         raise InvalidInputError(f"{digest} names a LoRA adapter, but this session is of the other kind")
     tensors, _ = adapter.message()
-    return State(config=config.starting_from(adapter), step=0, tensors=tensors)
+    return State(config=config.starting_from(adapter), tensors=tensors)

@@ -3,7 +3,7 @@
 lock
 adapters/DIGEST.safetensors
 checkpoints/SESSION/KIND/NAME/manifest.json
-checkpoints/SESSION/KIND/NAME/SHA256.safetensors
+checkpoints/SESSION/KIND/NAME/SHA256.safetensors, one for each shard
 checkpoints/SESSION/autosave/latest/session.json
 owners/OWNER/adapters/ and owners/OWNER/checkpoints/, where callers are authenticated
 """

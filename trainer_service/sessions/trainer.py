@@ -171,12 +171,12 @@ class Trainer:
         async def load(session: Session, turn: Turn) -> SessionInfo:
             tenant = self._tenant()
             state = await asyncio.to_thread(
-                starting_states.from_checkpoint, path, tenant, self.program, with_optimizer=with_optimizer
+                starting_states.from_checkpoint, path, tenant, with_optimizer=with_optimizer
             )
             starting_states.check_loadable(
                 path, stored=state.config, session=session.config, program=self.program, with_optimizer=with_optimizer
             )
-            await tenant.recovery(session).load(state, path, with_optimizer=with_optimizer)
+            await tenant.recovery(session).load(state)
             return session.info()
 
         return await self._in_turn(call, load, kind="LoadStateRequest")

@@ -1,5 +1,6 @@
 """What each rank of a trainer does when rank 0 asks."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,14 +23,23 @@ from trainer_service.objectives.losses import Loss
 from trainer_service.parallel import pipeline
 from trainer_service.parallel.groups import Groups
 from trainer_service.parallel.layout import Layout
+from trainer_service.parameters import shards
 from trainer_service.parameters.config import SessionConfig
 from trainer_service.parameters.full_weights import SessionWeights
 from trainer_service.parameters.lora import SessionLora
 from trainer_service.parameters.masters import Masters, is_per_expert
-from trainer_service.parameters.optimizer import Optimizer
+from trainer_service.parameters.optimizer import Optimizer, state_shapes
+from trainer_service.parameters.shards import Checksum, Extent, Span
 from trainer_service.worker import packing
+from trainer_service.worker.held_state import HeldState
 from trainer_service.worker.micro_batch import MicroBatch, Task
 from trainer_service.worker.stage import Stage
+
+_FILE_OPERATIONS = ("write_state", "read_state", "hash_shard")
+
+# JSON turns a named tuple into a list.
+_JsonSpan = tuple[str, int, int]
+_JsonExtent = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,11 @@ class _SessionShard:
 
     masters: Masters
     optimizer: Optimizer
+    state: HeldState  # the tensors of both
+
+
+def _digest_reply(checksum: Checksum) -> Tensors:
+    return {"digest": torch.tensor(list(checksum.digest()), dtype=torch.uint8)}
 
 
 def _load_teacher_head(name: str, *, model: str, program: Program, rows: range) -> Tensor:
@@ -76,8 +91,10 @@ class Engine(Worker):
         self._sessions: dict[str, _SessionShard] = {}
         telemetry.SESSIONS.set_function(lambda: len(self._sessions))
 
-    def open(self, tensors: Tensors, *, session: str, config: Mapping[str, object], new: bool) -> None:
-        """Start a session from whatever masters and optimizer state `tensors` holds.
+    def open(
+        self, tensors: Tensors, *, session: str, config: Mapping[str, object], new: bool, awaited: Sequence[str]
+    ) -> None:
+        """Start a session afresh, but for the `awaited` tensors, which `read_state` will fill.
 
         One that is not `new` resumes or loads a checkpoint. It was here first, so no other session can keep it out.
         """
@@ -85,8 +102,13 @@ class Engine(Worker):
         if new:
             self._check_room_for(session_config)
         masters_type = SessionWeights if session_config.components else SessionLora
-        masters = masters_type(session_config, self.program, tensors)
-        shard = _SessionShard(masters, Optimizer(masters, tensors))
+        shapes = state_shapes(session_config, self.program)
+        zero = torch.zeros((), device=self.program.kernels.device)
+        blanks = {key: zero.expand(shapes[key]) for key in awaited}
+        masters = masters_type(session_config, self.program, blanks, tick=self.lockstep.tick)
+        optimizer = Optimizer(masters)
+        state = HeldState(masters.masters | optimizer.state(), shapes, first_expert=masters.experts.start)
+        shard = _SessionShard(masters, optimizer, state)
         self.lockstep.agree()  # The session exists on all ranks or on none.
         self._sessions[session] = shard
 
@@ -153,16 +175,60 @@ class Engine(Worker):
         """Return the rounded weights that a sampler needs. The value head is not among them."""
         return self._to_host(self._fresh(session).masters.copies)
 
-    def state(self, tensors: Tensors, *, session: str) -> Tensors:
-        """Return what a checkpoint holds: the float32 masters and the optimizer's state."""
-        shard = self._fresh(session)
-        return self._to_host(shard.masters.masters | shard.optimizer.state())
+    def describe_state(self, tensors: Tensors, *, session: str, probe: str) -> Tensors:
+        """Say what this rank holds of a checkpoint's tensors, and whether it could write to the file `probe`."""
+        sees_probe = os.access(probe, os.R_OK | os.W_OK)
+        return {"bounds": self._fresh(session).state.bounds(), "sees_probe": torch.tensor(sees_probe)}
+
+    def write_state(
+        self, tensors: Tensors, *, session: str, spans: Sequence[_JsonSpan] = (), file: str = ""
+    ) -> Tensors:
+        """Append the spans' values to a shard, and return its checksum so far. Without a `file`, return the values.
+
+        A shard begins with the message that has its "header".
+        """
+        if not spans:
+            return {}
+        state = self._sessions[session].state
+        values = state.copy_out([Span(*span) for span in spans])
+        if not file:
+            return {"values": values}
+        if "header" in tensors:
+            state.checksum = Checksum()
+            state.checksum.append(file, tensors["header"])
+        state.checksum.append(file, values)
+        return _digest_reply(state.checksum)
+
+    def hash_shard(self, tensors: Tensors, *, session: str, extent: _JsonExtent | None = None) -> Tensors:
+        """Read on in a shard, and return its checksum so far."""
+        if extent is None:
+            return {}
+        state = self._sessions[session].state
+        next_bytes = Extent(*extent)
+        if next_bytes.offset == 0:
+            state.checksum = Checksum()
+        state.checksum.read(next_bytes)
+        return _digest_reply(state.checksum)
+
+    def read_state(
+        self, tensors: Tensors, *, session: str, spans: Sequence[_JsonSpan] = (), extents: Sequence[_JsonExtent] = ()
+    ) -> None:
+        """Fill the spans from these extents of shards, or else with the message's "values"."""
+        if not spans:
+            return
+        values = shards.read_values([Extent(*extent) for extent in extents]) if extents else tensors["values"]
+        self._sessions[session].state.copy_in([Span(*span) for span in spans], values)
+
+    def round_masters(self, tensors: Tensors, *, session: str) -> None:
+        """Make the masters that `read_state` has filled the ones that the forward pass reads."""
+        self._sessions[session].masters.change()
 
     def recover(self, operation: str) -> None:
         """Clean up after an operation that was given up."""
         if operation in ("run", "score"):
             self._stage.reset()
-        super().recover(operation)
+        if operation not in _FILE_OPERATIONS:  # Those leave nothing that is worth a garbage collection.
+            super().recover(operation)
 
     def _check_room_for(self, config: SessionConfig) -> None:
         """A full-parameter session takes so much memory that none starts beside it, and it starts beside none."""
