@@ -92,7 +92,7 @@ class Engine(Worker):
         telemetry.SESSIONS.set_function(lambda: len(self._sessions))
 
     def open(
-        self, tensors: Tensors, *, session: str, config: Mapping[str, object], new: bool, awaited: Sequence[str]
+        self, tensors: Tensors, *, session: str, config: Mapping[str, object], new: bool, awaited: Sequence[str] = ()
     ) -> None:
         """Start a session afresh, but for the `awaited` tensors, which `read_state` will fill.
 
