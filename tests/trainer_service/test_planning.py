@@ -24,10 +24,15 @@ def group(number, *, prompt, completion, size=8):
     return [datum(run_of(number, prompt), run_of(1000 + member, completion)) for member in range(size)]
 
 
-def plan(datums, *, budget=4096, ranks=1, pp=1, cp=1, has_gradient=None, device="cpu"):
+def plan(datums, *, budget=4096, ranks=1, pp=1, cp=1, has_gradient=None, device="cpu", spread=True):
     layout = Layout.checked(ranks=ranks, pp=pp, cp=cp, head_shards=1)
     return planning.plan(
-        datums, has_gradient=has_gradient or [True] * len(datums), layout=layout, token_budget=budget, device=device
+        datums,
+        has_gradient=has_gradient or [True] * len(datums),
+        layout=layout,
+        token_budget=budget,
+        device=device,
+        spread=spread,
     )
 
 
@@ -62,6 +67,16 @@ def test_groups_stay_whole_unless_a_rank_would_be_idle(layout):
     interleaved = [each for both in zip(one, other, strict=True) for each in both]
     assert rows_of(plan(interleaved, **layout)) == [[1700, 1700]]
     assert rows_of(plan(one, **layout)) == [[1300, 1300]]
+
+
+@pytest.mark.parametrize("layout", [{"ranks": 3}, {"ranks": 2, "pp": 2}, {"ranks": 16, "pp": 2}])
+def test_a_call_that_is_not_spread_has_the_micro_batches_of_one_rank(layout):
+    datums = [each for number in range(9) for each in group(number, prompt=100 * number + 1, completion=50, size=5)]
+
+    def micro_batches(steps):
+        return [planned for step in steps for planned in step.micro_batches if planned.indices]
+
+    assert micro_batches(plan(datums, budget=1000, spread=False, **layout)) == micro_batches(plan(datums, budget=1000))
 
 
 def test_nothing_is_shared_under_context_parallelism():

@@ -37,6 +37,7 @@ class _ScheduledStage(nn.Module):
         is_first: bool,
         zero_outputs: Sequence[Tensor],
         lockstep: Lockstep,
+        after_backward: Callable[[], None] | None,
     ) -> None:
         super().__init__()
         self._stage_forward = stage_forward
@@ -44,6 +45,7 @@ class _ScheduledStage(nn.Module):
         self._is_first = is_first
         self._zero_outputs = zero_outputs
         self._lockstep = lockstep
+        self.after_backward = after_backward
         self.failure: Exception | None = None
 
     @contextmanager
@@ -95,6 +97,8 @@ class _SeparateGraph(Function):
         if roots and stage.failure is None:
             with stage.deferring_failure():
                 torch.autograd.backward(roots, root_grads)
+                if stage.after_backward:
+                    stage.after_backward()
         input_grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
         return None, None, None, *input_grads
 
@@ -117,12 +121,14 @@ def run(
     group: Group,
     lockstep: Lockstep,
     device: torch.device,
+    after_backward: Callable[[], None] | None = None,
 ) -> None:
     """Run some micro-batches through this rank's stage, and backward too if gradients are enabled.
 
     `rows` has each micro-batch's number of rows, and there must be at least as many micro-batches as stages.
     `boundary` has the shape and dtype of one row of each activation that crosses between stages.
     On the last stage, `stage_forward` returns the loss, as float64 [1].
+    `after_backward` is called after each micro-batch's backward pass, in their order.
     """
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B  # It is slow to import.
 
@@ -130,7 +136,14 @@ def run(
     is_last = group.rank == group.size - 1
     activations = [torch.zeros(max(rows), *shape, dtype=dtype, device=device) for shape, dtype in boundary]
     zero_outputs = [torch.zeros(1, dtype=torch.float64, device=device)] if is_last else activations
-    stage = _ScheduledStage(stage_forward, rows=rows, is_first=is_first, zero_outputs=zero_outputs, lockstep=lockstep)
+    stage = _ScheduledStage(
+        stage_forward,
+        rows=rows,
+        is_first=is_first,
+        zero_outputs=zero_outputs,
+        lockstep=lockstep,
+        after_backward=after_backward,
+    )
 
     # The schedule splits these, and so tells the stage which micro-batch is next.
     indices = torch.arange(len(rows))

@@ -27,6 +27,10 @@ from trainer_service.parameters.config import EXPERTS, TRUNK, VALUE_HEAD, Sessio
 Shape = tuple[int, ...]
 Index = slice | tuple[slice | EllipsisType, ...]
 
+# Each part of the flat buffer is padded to a multiple of this. Fused AdamW rounds differently in its vector loop than
+# in the loop for the last few values, and which values those are would depend on the pipeline stage.
+_PART_ALIGNMENT = 64
+
 
 def unwatched() -> None:
     """Take the place of the watchdog's `tick`, where there is no watchdog."""
@@ -118,11 +122,12 @@ class Masters(ABC):
         for part, keys in trainable_keys(config, program).items():
             self.keys[part] = [key for key in keys if key in self._shapes]
             part_size = sum(math.prod(self._shapes[key]) for key in self.keys[part])
+            part_size += -part_size % _PART_ALIGNMENT
             self.spans[part] = slice(size, size + part_size)
             size += part_size
 
         device = program.kernels.device
-        self.flat = torch.empty(size, device=device)
+        self.flat = torch.zeros(size, device=device)
         trainable = self.views(self.flat)
         self.masters = {
             key: trainable[key].detach() if key in trainable else torch.empty(shape, device=device)
@@ -148,11 +153,13 @@ class Masters(ABC):
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Split a buffer that is laid out like `self.flat` into one view for each trainable master."""
-        keys: list[str] = []
-        for part_keys in self.keys.values():
-            keys += part_keys
-        pieces = flat.split([math.prod(self._shapes[key]) for key in keys])
-        return {key: piece.view(self._shapes[key]) for key, piece in zip(keys, pieces, strict=True)}
+        views = {}
+        for part, keys in self.keys.items():
+            counts = [math.prod(self._shapes[key]) for key in keys]
+            without_padding = flat[self.spans[part]][: sum(counts)]
+            for key, piece in zip(keys, without_padding.split(counts), strict=True):
+                views[key] = piece.view(self._shapes[key])
+        return views
 
     @abstractmethod
     def _round(self) -> None:
@@ -173,12 +180,10 @@ class Masters(ABC):
                 "the session's rounded weights are stale, since a step failed halfway; load a checkpoint, or close it"
             )
 
-    def leaves_of(self, parts: Sequence[str]) -> list[str]:
-        """Return the names of the leaves that collect these parts' gradients, each once."""
-        names: list[str] = []
-        for part in parts:
-            names += [self._gradient_sources[key].leaf for key in self.keys.get(part, ())]
-        return list(dict.fromkeys(names))
+    def leaves_of(self, part: str) -> dict[str, Tensor]:
+        """Return the leaves that collect a part's gradients, by name."""
+        names = [self._gradient_sources[key].leaf for key in self.keys[part]]
+        return {name: self.leaves[name] for name in names}
 
     def gather(self, gradients: Mapping[str, Tensor]) -> Tensor:
         """Copy some leaves' gradients into a new buffer like `self.flat`, which is 0 for the other leaves."""

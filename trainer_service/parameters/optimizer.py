@@ -1,8 +1,8 @@
 """A session's gradient, from the backward pass to the AdamW step.
 
-1. A call's micro-batches stage their gradient in the leaves' `.grad`.
+1. A call's micro-batches stage their gradient, in a `GradientSum` for each part of the model.
 2. If the whole call succeeds, that is committed to the session's sum. Otherwise it is discarded.
-3. A step divides the sum once by the token count, adds it up across ranks once, clips it, and applies AdamW.
+3. A step divides the sum once by the token count, clips it, and applies AdamW.
 """
 
 import math
@@ -16,17 +16,18 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from samebits.distributed.group import ALONE
+from samebits.distributed.group import Group, cut
 from samebits.errors import PreconditionError
 from samebits.program import Program
 from samebits_client import AdamParams
 from trainer_service.objectives.validation import Validated
 from trainer_service.parallel.groups import Groups
 from trainer_service.parameters.config import EXPERTS, SessionConfig
+from trainer_service.parameters.gradient_sums import GradientSum, LocalSum, OrderedSum
 from trainer_service.parameters.masters import Masters, Shape, master_shapes, trainable_keys
+from trainer_service.parameters.norm import norm
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")  # as checkpoints name them
-_NORM_CHUNK = 1 << 24  # how many values are widened to float64 at a time
 _MAX_UNCLIPPED_NORM = 1e19  # the square of a larger gradient would overflow float32
 _MIN_EPS = 1e-37
 
@@ -65,12 +66,6 @@ def state_shapes(config: SessionConfig, program: Program) -> dict[str, Shape]:
     return shapes
 
 
-def _norm(tensors: Sequence[Tensor]) -> Tensor:
-    """Return the L2 norm of all the tensors' values together, in float64."""
-    norms = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in tensors]
-    return torch.linalg.vector_norm(torch.stack(norms))
-
-
 class _Reduction(Enum):
     TOKEN_MEAN = auto()
     SUM = auto()
@@ -79,13 +74,27 @@ class _Reduction(Enum):
 class Optimizer:
     """AdamW on this rank's masters. Each part of the model has its own step count."""
 
-    def __init__(self, masters: Masters) -> None:
+    def __init__(self, masters: Masters, groups: Groups) -> None:
         """Start with moments and step counts of 0."""
         self._masters = masters
-        self._committed: dict[_Reduction, dict[str, Tensor]] = {}  # this rank's gradient sums, by leaf
+        self._groups = groups
+        self._sums = {part: self._new_sum(part) for part, keys in masters.keys.items() if keys}
+        self._committed: dict[_Reduction, dict[str, list[Tensor]]] = {}  # this rank's shares of the sums, by part
         self._reached_parts: set[str] = set()
         self._moments = {name: torch.zeros_like(masters.flat) for name in _MOMENTS}
         self._steps = {part: masters.flat.new_zeros(()) for part in masters.keys}
+
+    def _replicas(self, part: str) -> Group:
+        """Return the ranks that hold the same weights of this part."""
+        return self._groups.expert_replicas if part == EXPERTS else self._groups.stage
+
+    def _new_sum(self, part: str) -> GradientSum:
+        """A full-parameter gradient is too large to exchange after each micro-batch."""
+        leaves = self._masters.leaves_of(part)
+        replicas = self._replicas(part)
+        if replicas.alone or self._masters.config.components:
+            return LocalSum(leaves, replicas)
+        return OrderedSum(leaves, replicas)
 
     def state(self) -> dict[str, Tensor]:
         """Return views of the moments and step counts, under names that no layout changes."""
@@ -97,75 +106,76 @@ class Optimizer:
             state[f"{part}.step"] = count
         return state
 
+    def add_micro_batch(self) -> None:
+        """Stage the gradient of the backward pass that has just ended. Every rank of the stage calls this."""
+        for gradient_sum in self._sums.values():
+            gradient_sum.add_micro_batch()
+
     def discard(self) -> None:
         """Drop the staged gradient."""
-        for leaf in self._masters.leaves.values():
-            leaf.grad = None
+        for gradient_sum in self._sums.values():
+            gradient_sum.discard()
 
     def commit(self, parts: Sequence[str], *, divided: bool) -> None:
         """Add these parts' staged gradient to the sum that the step will divide by the token count, or will not."""
-        staged = {}
-        for name in self._masters.leaves_of(parts):
-            gradient = self._masters.leaves[name].grad
-            if gradient is None:
-                raise RuntimeError(f"the objective reaches {name}, but it has no gradient")
-            staged[name] = gradient
-
+        staged = {part: self._sums[part].staged() for part in parts if part in self._sums}
         reduction = _Reduction.TOKEN_MEAN if divided else _Reduction.SUM
-        sums = self._committed.get(reduction, {})
-        in_both = [name for name in staged if name in sums]
-        if in_both:
-            torch._foreach_add_([sums[name] for name in in_both], [staged[name] for name in in_both])
-        self._committed[reduction] = staged | sums
+        committed = self._committed.setdefault(reduction, {})
+        for part, share in staged.items():
+            if part in committed:
+                torch._foreach_add_(committed[part], share)
+            else:
+                committed[part] = share
         self._reached_parts.update(part for part in parts if part in self._masters.keys)
         self.discard()
 
-    def step(self, adam: AdamParams, *, tokens: int, groups: Groups, agree: Callable[[], None]) -> float:
+    def step(self, adam: AdamParams, *, tokens: int, agree: Callable[[], None]) -> float:
         """Apply the committed gradient, and return its norm before clipping. `tokens` counts those of all ranks.
 
         All memory is taken before `agree`, so a step that runs out of it can be tried again.
         """
         self.discard()
-        gradient = self._local_gradient(tokens)
-        norm = self._all_reduce(gradient, groups)
+        gradient = self._gradient(tokens)
+        gradient_norm = self._norm(gradient)
         agree()
 
         reached_parts = self._reached_parts
         self._reached_parts = set()
         self._committed = {}
-        if not math.isfinite(norm) or (norm > _MAX_UNCLIPPED_NORM and not adam.grad_clip_norm):
+        if not math.isfinite(gradient_norm) or (gradient_norm > _MAX_UNCLIPPED_NORM and not adam.grad_clip_norm):
             raise PreconditionError(
-                f"the gradient's norm is {norm}, so it was dropped; weights and moments are unchanged"
+                f"the gradient's norm is {gradient_norm}, so it was dropped; weights and moments are unchanged"
             )
-        if adam.grad_clip_norm and norm > adam.grad_clip_norm:
-            gradient *= adam.grad_clip_norm / norm
+        if adam.grad_clip_norm and gradient_norm > adam.grad_clip_norm:
+            gradient *= adam.grad_clip_norm / gradient_norm
         self._masters.change(lambda: self._adamw(gradient, reached_parts, adam))
-        return norm
+        return gradient_norm
 
-    def _local_gradient(self, tokens: int) -> Tensor:
-        """Return this rank's share of the gradient, in a new buffer like the masters' `flat`."""
+    def _gradient(self, tokens: int) -> Tensor:
+        """Return the gradient from all ranks' micro-batches, in a new buffer like the masters' `flat`."""
         gradients = []
-        for reduction, sums in self._committed.items():
-            gradient = self._masters.gather(sums)
+        for reduction, shares in self._committed.items():
+            by_leaf: dict[str, Tensor] = {}
+            for part, share in shares.items():
+                by_leaf |= self._sums[part].by_leaf(share)
+            gradient = self._masters.gather(by_leaf)
             if reduction is _Reduction.TOKEN_MEAN:
                 gradient.div_(tokens)
             gradients.append(gradient)
         total, *others = gradients
         for other in others:
             total += other
-        return total
+        for part, gradient_sum in self._sums.items():
+            gradient_sum.complete(total[self._masters.spans[part]])
+        return total.add_(0.0)  # turns -0.0 into 0.0, as the zeros of a filler micro-batch do on some layouts
 
-    def _all_reduce(self, gradient: Tensor, groups: Groups) -> float:
-        """Sum the gradient, in place, across the ranks that hold the same weights. Return the whole model's norm."""
-        part_norms = []
+    def _norm(self, gradient: Tensor) -> float:
+        """Return the norm of the whole model's gradient. Replicas share out the values that they all have."""
+        shares = []
         for part, span in self._masters.spans.items():
-            replicas = groups.expert_replicas if part == EXPERTS else groups.stage
-            shards = groups.experts if part == EXPERTS else ALONE
-            total = replicas.add(gradient[span])  # the only sum of gradients across ranks
-            shard_norms = shards.stack(_norm(total.split(_NORM_CHUNK)))
-            part_norms.append(_norm([shard_norms]))
-        stage_norms = groups.pipeline.stack(_norm(part_norms))
-        return _norm([stage_norms]).item()
+            values = gradient[span]
+            shares.append(values[cut(self._replicas(part).own(len(values)))])
+        return norm(shares, world=self._groups.world, device=gradient.device)
 
     def _adamw(self, gradient: Tensor, reached_parts: Collection[str], adam: AdamParams) -> None:
         """Update the parts that a loss reached. The others keep their weights, moments and step counts."""

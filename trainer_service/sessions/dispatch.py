@@ -30,10 +30,12 @@ async def run(
     has_gradient: Sequence[bool],
     shared: Tensors,
     arguments: Mapping[str, object],
+    spread: bool = True,
 ) -> AsyncIterator[MicroBatchResult]:
     """Run an operation of the engine over all the datums, and yield each micro-batch's result.
 
     Every rank gets the `shared` tensors, the `arguments`, and the micro-batches of its data-parallel index.
+    `planning.plan` describes `spread`. The results come in the order of the plan.
     """
     layout = ranks.engine.layout
     lengths = [len(datum["input_tokens"]) for datum in datums]
@@ -45,6 +47,7 @@ async def run(
         layout=layout,
         token_budget=ranks.engine.token_budget,
         device=ranks.engine.program.kernels.device.type,
+        spread=spread,
     )
     for step in steps:
         micro_batches = [_join(datums, planned, filler=filler, multiple=layout.cp) for planned in step.micro_batches]
@@ -54,12 +57,13 @@ async def run(
         messages = [Message(tensors[layout.dp_rank(rank)], step_arguments) for rank in range(ranks.count)]
         replies = await ranks.each(operation, messages)
 
-        for dp_rank in range(layout.dp):
-            own_ranks = [rank for rank in range(ranks.count) if layout.dp_rank(rank) == dp_rank]
-            own_replies = [packing.unbundle(replies[rank]) for rank in own_ranks]
-            for position, planned in enumerate(step.micro_batches[dp_rank :: layout.dp]):
-                if planned.indices:
-                    yield _result([reply.get(position, {}) for reply in own_replies], planned, lengths)
+        by_replica: list[list[dict[int, Tensors]]] = [[] for _ in range(layout.dp)]
+        for rank, reply in enumerate(replies):
+            by_replica[layout.dp_rank(rank)].append(packing.unbundle(reply))
+        for number, planned in enumerate(step.micro_batches):
+            position, dp_rank = divmod(number, layout.dp)
+            if planned.indices:
+                yield _result([reply.get(position, {}) for reply in by_replica[dp_rank]], planned, lengths)
 
 
 def _join(datums: Sequence[Tensors], planned: PlannedMicroBatch, *, filler: Tensors, multiple: int) -> Tensors:

@@ -67,18 +67,29 @@ class _Cluster:
 
 
 def plan(
-    datums: Sequence[Tensors], *, has_gradient: Sequence[bool], layout: Layout, token_budget: int, device: str
+    datums: Sequence[Tensors],
+    *,
+    has_gradient: Sequence[bool],
+    layout: Layout,
+    token_budget: int,
+    device: str,
+    spread: bool = True,
 ) -> list[Step]:
-    """Return the steps that run every datum once. Only a datum that `has_gradient` is sure of a backward pass."""
+    """Return the steps that run every datum once. Only a datum that `has_gradient` is sure of a backward pass.
+
+    With `spread`, a small call is cut finer than the budget asks, so that every replica and every stage has work.
+    Without it, the micro-batches and their order are those of one rank, whatever the replicas and stages.
+    """
     prefixes = Prefixes(datums, device=device, enabled=layout.cp == 1)
     trained = _trained(prefixes, has_gradient)
     untrained = set(range(len(datums))) - trained
     budget = token_budget * layout.cp
+    workers = layout.dp * layout.pp if spread else 1
     steps = []
     if untrained:
-        steps += _Planner(prefixes, layout, budget, backward=False).steps(sorted(untrained))
+        steps += _Planner(prefixes, layout, budget, workers, backward=False).steps(sorted(untrained))
     if trained:
-        steps += _Planner(prefixes, layout, budget, backward=True).steps(sorted(trained))
+        steps += _Planner(prefixes, layout, budget, workers, backward=True).steps(sorted(trained))
     return steps
 
 
@@ -106,12 +117,8 @@ class _Planner:
     prefixes: Prefixes
     layout: Layout
     budget: int  # of a micro-batch's rows, unless it recomputes
+    workers: int  # how many micro-batches to aim for, at least
     backward: bool
-
-    @property
-    def _workers(self) -> int:
-        """How many micro-batches it takes for every replica and every stage to have work."""
-        return self.layout.dp * self.layout.pp
 
     def steps(self, indices: Sequence[int]) -> list[Step]:
         """Group these datums into micro-batches, and those into pipeline steps."""
@@ -135,8 +142,7 @@ class _Planner:
         clusters = self._clusters(ordered)
         clusters.sort(key=lambda cluster: ordered[cluster.places.start])  # Equal sizes are packed in the call's order.
         sizes = [max(cluster.rows, cluster.tokens // _TOKENS_PER_ROW) for cluster in clusters]
-        # A small call is cut finer than the budget asks, so that every replica and every stage has work.
-        even_share = math.ceil(sum(sizes) / self._workers)
+        even_share = math.ceil(sum(sizes) / self.workers)
 
         micro_batches = []
         for members in pack(sizes, min(self.budget, even_share)):
@@ -201,7 +207,7 @@ class _Planner:
             joined = before.followed_by(after, shared)
 
             # If every worker ran the prefix, each would have an even share of the rest. One datum may pass that share.
-            even_share = (fewest_rows - shared) / self._workers
+            even_share = (fewest_rows - shared) / self.workers
             adds_no_rows = joined.rows == max(before.rows, after.rows)
             is_balanced = adds_no_rows or joined.rows - lengths[place] < even_share
             is_cheaper = self._cost(joined) < self._cost(before) + self._cost(after)

@@ -273,8 +273,16 @@ class Session:
         throughput = _FORWARD_BACKWARD_THROUGHPUT if work.backward else _FORWARD_THROUGHPUT
         outputs: dict[int, Tensors] = {}
         turn.stop_if_abandoned()
+        # A LoRA gradient has the same bits on any number of ranks, so they may not change how it is packed.
+        spread = not work.backward or bool(self.config.components)
         results = dispatch.run(
-            self._ranks, "run", datums=work.datums, has_gradient=work.has_gradient, shared={}, arguments=arguments
+            self._ranks,
+            "run",
+            datums=work.datums,
+            has_gradient=work.has_gradient,
+            shared={},
+            arguments=arguments,
+            spread=spread,
         )
         async for result in results:
             turn.stop_if_abandoned()

@@ -1,7 +1,7 @@
 """What each rank of a trainer does when rank 0 asks."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -106,7 +106,7 @@ class Engine(Worker):
         zero = torch.zeros((), device=self.program.kernels.device)
         blanks = {key: zero.expand(shapes[key]) for key in awaited}
         masters = masters_type(session_config, self.program, blanks, tick=self.lockstep.tick)
-        optimizer = Optimizer(masters)
+        optimizer = Optimizer(masters, self._groups)
         state = HeldState(masters.masters | optimizer.state(), shapes, first_expert=masters.experts.start)
         shard = _SessionShard(masters, optimizer, state)
         self.lockstep.agree()  # The session exists on all ranks or on none.
@@ -128,14 +128,16 @@ class Engine(Worker):
         recompute: bool,
     ) -> Tensors:
         """Run bundled micro-batches under a session's weights. With `backward`, stage their gradient."""
-        masters = self._fresh(session).masters
+        shard = self._fresh(session)
+        masters = shard.masters
         task = Task(
             lora=masters.lora,
             loss=Loss.checked(loss, loss_options),
             value_head=masters.values if isinstance(masters, SessionLora) else None,
             include_entropy=include_entropy,
         )
-        return self._pipeline_step(tensors, task, backward=backward, recompute=recompute)
+        after_backward = shard.optimizer.add_micro_batch if backward else None
+        return self._pipeline_step(tensors, task, after_backward=after_backward, recompute=recompute)
 
     def score(
         self,
@@ -155,7 +157,8 @@ class Engine(Worker):
             weights = adapters.from_message(tensors, adapter, self.program)
             lora = weights.matmuls(self.program.model, self.program.kernels.device)
         task = Task(lora, Loss.checked("cross_entropy", {}), include_hidden_states=include_hidden_states)
-        return self._pipeline_step(tensors, task, backward=backward, recompute=recompute)
+        assert not backward, "these weights are not trained"
+        return self._pipeline_step(tensors, task, after_backward=None, recompute=recompute)
 
     def commit(self, tensors: Tensors, *, session: str, parts: Sequence[str], divided: bool) -> None:
         """Add the staged gradient to the session's."""
@@ -168,7 +171,7 @@ class Engine(Worker):
     def step(self, tensors: Tensors, *, session: str, adam: Mapping[str, float], tokens: int) -> Tensors:
         """Take an optimizer step, and return the gradient's norm."""
         optimizer = self._fresh(session).optimizer
-        norm = optimizer.step(AdamParams(**adam), tokens=tokens, groups=self._groups, agree=self.lockstep.agree)
+        norm = optimizer.step(AdamParams(**adam), tokens=tokens, agree=self.lockstep.agree)
         return {"norm": torch.tensor(norm, dtype=torch.float64)}
 
     def export(self, tensors: Tensors, *, session: str) -> Tensors:
@@ -246,9 +249,12 @@ class Engine(Worker):
         shard.masters.check_fresh()
         return shard
 
-    def _pipeline_step(self, tensors: Tensors, task: Task, *, backward: bool, recompute: bool) -> Tensors:
+    def _pipeline_step(
+        self, tensors: Tensors, task: Task, *, after_backward: Callable[[], None] | None, recompute: bool
+    ) -> Tensors:
         """Run bundled micro-batches, and return their bundled results. Without a pipeline there is just one.
 
+        With `after_backward`, each has a backward pass, which that call follows.
         A GPU may still be in the backward pass when this returns, and so has work while rank 0 packs the next step.
         """
         groups = self._groups
@@ -264,11 +270,12 @@ class Engine(Worker):
             micro_batch.fetch()
             return outputs
 
-        with torch.set_grad_enabled(backward):
+        with torch.set_grad_enabled(after_backward is not None):
             if groups.pipeline.alone:
                 (loss,) = stage_forward(index=0, received=())
-                if backward:
+                if after_backward:
                     loss.backward()
+                    after_backward()
             else:
                 pipeline.run(
                     stage_forward,
@@ -277,6 +284,7 @@ class Engine(Worker):
                     group=groups.pipeline,
                     lockstep=self.lockstep,
                     device=self.program.kernels.device,
+                    after_backward=after_backward,
                 )
         return packing.bundle([micro_batch.results() for micro_batch in micro_batches])
 
