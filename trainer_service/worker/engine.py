@@ -1,5 +1,6 @@
 """What each rank of a trainer does when rank 0 asks."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from samebits.errors import InvalidInputError, PreconditionError
 from samebits.kernels.records import LoraTerm
 from samebits.loading.checkpoint import Checkpoint
 from samebits.program import Program
+from samebits.runtime.threads import fixed_blocks
 from samebits.serving import telemetry
 from samebits.serving.ranks import Tensors, Worker
 from samebits_client import AdamParams
@@ -270,7 +272,9 @@ class Engine(Worker):
             micro_batch.fetch()
             return outputs
 
-        with torch.set_grad_enabled(after_backward is not None):
+        trains_on_cpu = after_backward is not None and self.program.kernels.device.type == "cpu"
+        threads = fixed_blocks() if trains_on_cpu else contextlib.nullcontext()
+        with torch.set_grad_enabled(after_backward is not None), threads:
             if groups.pipeline.alone:
                 (loss,) = stage_forward(index=0, received=())
                 if after_backward:

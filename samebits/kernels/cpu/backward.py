@@ -1,7 +1,7 @@
 """The backward passes on a CPU: plain torch, in float32. `interface.Kernels` documents each method."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels.cpu import gated_deltanet_backward
+from samebits.kernels.cpu.blocks import for_row_blocks, tiled_matmul
 from samebits.kernels.interface import Kernels
 from samebits.kernels.quantised import Matrix
 from samebits.kernels.records import Distribution, QkvLayout, Sequences
+from samebits.runtime.threads import map_blocks
 
-_NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()  # without it, torch's bf16 matmuls are slower than its float32
+_LEAST_HEAD_PRODUCTS = 1 << 19  # With less work for each head, a sequence's heads are one block.
 
 
 def _rms_norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, eps: float, gain_offset: float) -> Tensor:
@@ -52,10 +54,10 @@ def _rows_first(x: Tensor) -> Tensor:
 
 def _whole_sequence_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
     """Run torch's own attention under autograd. All tensors are as `_heads_first` gives them."""
-    leaves = [x.requires_grad_() for x in (q, k, v)]
+    q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
     with torch.enable_grad():
         recomputed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    return torch.autograd.grad(recomputed, leaves, grad)
+    return torch.autograd.grad(recomputed, (q, k, v), grad)
 
 
 def _partial_gradients(
@@ -81,6 +83,28 @@ def _partial_gradients(
     return grad_q, grad_k.unflatten(1, by_kv_head).sum(2), grad_v.unflatten(1, by_kv_head).sum(2)
 
 
+def _by_heads(
+    gradients: Callable[..., Sequence[Tensor]], grad: Tensor, q: Tensor, k: Tensor, v: Tensor, **results: Tensor
+) -> Sequence[Tensor]:
+    """Call one of the two functions above, with each query head as a block. `results` are the forward pass's."""
+    _, query_heads, queries, size = q.shape
+    _, kv_heads, keys, _ = k.shape
+    if queries * keys * size < _LEAST_HEAD_PRODUCTS:
+        return gradients(grad, q, k, v, **results)
+    group_size = query_heads // kv_heads
+
+    def of_head(head: int) -> Sequence[Tensor]:
+        own = slice(head, head + 1)
+        shared = slice(head // group_size, head // group_size + 1)
+        own_results = {name: x[:, own] for name, x in results.items()}
+        return gradients(grad[:, own], q[:, own], k[:, shared], v[:, shared], **own_results)
+
+    by_head = map_blocks(of_head, range(query_heads))
+    grad_q, grad_k, grad_v = (torch.cat(heads, dim=1) for heads in zip(*by_head, strict=True))
+    by_kv_head = (kv_heads, group_size)
+    return grad_q, grad_k.unflatten(1, by_kv_head).sum(2), grad_v.unflatten(1, by_kv_head).sum(2)
+
+
 def _tree_gradients(
     grad: Tensor, inputs: Sequence[Tensor], *, out: Tensor, log_sum_exp: Tensor, reader_ends: Tensor
 ) -> Sequence[Tensor]:
@@ -92,7 +116,8 @@ def _tree_gradients(
     for end, key_count in zip(ends.tolist(), key_counts.tolist(), strict=True):
         key_rows = slice(start, start + key_count)
         readers = slice(start, end)
-        grad_q, grad_k, grad_v = _partial_gradients(
+        grad_q, grad_k, grad_v = _by_heads(
+            _partial_gradients,
             _heads_first(grad, readers),
             q=_heads_first(queries, readers),
             k=_heads_first(keys, key_rows),
@@ -111,38 +136,51 @@ class TorchBackward(Kernels):
     """The backward half of `CpuKernels`."""
 
     def backward_matmul(self, a: Tensor, b: Matrix, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
-        b = self.dequantise(b)
-        if _NATIVE_BF16 and dtype == a.dtype:
-            return a @ b if into is None else into.addmm_(a, b)
-        if into is None:
-            return (a.float() @ b.float()).to(dtype)
-        return into.copy_(into.float().addmm_(a.float(), b.float()))
+        return tiled_matmul(a, self.dequantise(b), dtype, into)
 
     def norm_backward(
         self, grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float, gain_offset: float
     ) -> Tensor:
-        grad_x = _rms_norm_gradient(grad, x, weight, eps=eps, gain_offset=gain_offset)
-        if grad_sum is not None:
-            grad_x.add_(grad_sum)
-        return grad_x.bfloat16()
+        grad_x = torch.empty(x.shape, dtype=torch.bfloat16)
+
+        def compute(rows: slice) -> None:
+            unrounded = _rms_norm_gradient(grad[rows], x[rows], weight, eps=eps, gain_offset=gain_offset)
+            if grad_sum is not None:
+                unrounded.add_(grad_sum[rows])
+            grad_x[rows] = unrounded
+
+        for_row_blocks(compute, x)
+        return grad_x
 
     def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
-        grad = grad.float()
-        gate, up = gate_up.float().chunk(2, dim=-1)
         grad_gate_up = torch.empty_like(gate_up)
         grad_gate, grad_up = grad_gate_up.chunk(2, dim=-1)
-        grad_gate.copy_(torch.ops.aten.silu_backward(grad * up, gate))
-        grad_up.copy_(functional.silu(gate).mul_(grad))
+
+        def compute(rows: slice) -> None:
+            grad_out = grad[rows].float()
+            gate, up = gate_up[rows].float().chunk(2, dim=-1)
+            grad_gate[rows] = torch.ops.aten.silu_backward(grad_out * up, gate)
+            grad_up[rows] = functional.silu(gate).mul_(grad_out)
+
+        for_row_blocks(compute, gate_up)
         return grad_gate_up, self.swiglu(gate_up)
 
     def qkv_rope_backward(self, grads: Sequence[Tensor], qkv: Tensor, layout: QkvLayout, positions: Tensor) -> Tensor:
         grad_q, grad_k, grad_v = grads
         head_counts = [layout.query_heads, layout.kv_heads, layout.kv_heads]
-        q, k, _ = qkv.view(len(qkv), -1, layout.size).split(head_counts, dim=1)
-        angles = layout.rope[positions, None]
-        grad_q = _norm_and_rope_gradient(grad_q, q, norm_weight=layout.query_norm, angles=angles, heads=layout)
-        grad_k = _norm_and_rope_gradient(grad_k, k, norm_weight=layout.key_norm, angles=angles, heads=layout)
-        return torch.cat([grad_q, grad_k, grad_v.bfloat16()], dim=1).flatten(1)
+        heads = qkv.view(len(qkv), -1, layout.size)
+        q, k, _ = heads.split(head_counts, dim=1)
+        grad_heads = torch.empty(heads.shape, dtype=torch.bfloat16)
+        to_q, to_k, to_v = grad_heads.split(head_counts, dim=1)
+
+        def compute(rows: slice) -> None:
+            angles = layout.rope[positions[rows], None]
+            to_q[rows] = _norm_and_rope_gradient(grad_q[rows], q[rows], layout.query_norm, angles, heads=layout)
+            to_k[rows] = _norm_and_rope_gradient(grad_k[rows], k[rows], layout.key_norm, angles, heads=layout)
+            to_v[rows] = grad_v[rows]
+
+        for_row_blocks(compute, qkv)
+        return grad_heads.flatten(1)
 
     def attend_backward(
         self,
@@ -160,7 +198,7 @@ class TorchBackward(Kernels):
         for start, end in pairwise(sequences.starts.tolist()):
             rows = slice(start, end)
             q, k, v = (_heads_first(x, rows) for x in inputs)
-            sequence_grads = _whole_sequence_gradients(_heads_first(grad, rows), q, k, v)
+            sequence_grads = _by_heads(_whole_sequence_gradients, _heads_first(grad, rows), q, k, v)
             for input_grad, sequence_grad in zip(input_grads, sequence_grads, strict=True):
                 input_grad[rows] = _rows_first(sequence_grad)
         return input_grads
@@ -218,9 +256,16 @@ class TorchBackward(Kernels):
 
     def logprobs_backward(self, grad: Tensor, logits: Tensor, distribution: Distribution, tokens: Tensor) -> Tensor:
         """The gradient is `grad * (one_hot(token) - probabilities) / temperature`."""
-        grad_logits = self.logprobs(logits, distribution, tokens=None).exp_()
+        logprobs = self.logprobs(logits, distribution, tokens=None)
         nearest_columns = tokens.clamp(0, logits.shape[1] - 1)
         is_on_this_shard = nearest_columns == tokens
-        grad_logits[torch.arange(len(tokens)), nearest_columns] -= is_on_this_shard.float()
         row_scales = -grad / distribution.sampling.temperature
-        return grad_logits.mul_(row_scales[:, None]).bfloat16()
+        grad_logits = torch.empty(logits.shape, dtype=torch.bfloat16)
+
+        def compute(rows: slice) -> None:
+            unscaled = logprobs[rows].exp_()
+            unscaled[torch.arange(len(unscaled)), nearest_columns[rows]] -= is_on_this_shard[rows].float()
+            grad_logits[rows] = unscaled.mul_(row_scales[rows, None])
+
+        for_row_blocks(compute, logits)
+        return grad_logits

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from samebits.kernels.records import DeltaNetWeights, Sequences
 from samebits.kernels.rules import DELTA_EPS
+from samebits.runtime.threads import map_blocks
 
 _CHUNK_TOKENS = 64
 
@@ -90,10 +91,14 @@ def delta_rule_backward(
     """See `Kernels.delta_rule_backward`. A CPU's forward pass keeps nothing."""
     assert sequences.starts is not None
     grad_x = torch.empty_like(x)
-    for start, end in pairwise(sequences.starts.tolist()):
+
+    def compute(bounds: tuple[int, int]) -> None:
+        start, end = bounds
         with torch.enable_grad():
             rows = x[start:end].detach().float().requires_grad_()
             out = _chunked_forward(rows, layer)
             (grad_rows,) = torch.autograd.grad(out, rows, grad[start:end].float())
         grad_x[start:end] = grad_rows
+
+    map_blocks(compute, list(pairwise(sequences.starts.tolist())))
     return grad_x
