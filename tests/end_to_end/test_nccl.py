@@ -1,0 +1,69 @@
+"""The trainer's layouts on real NCCL ranks, which all share one GPU."""
+
+import os
+
+import pytest
+
+from samebits.testing.stack import Stack, wait_for
+from samebits.testing.synthetic import write_adapter, write_checkpoint
+from samebits_client import ServiceClient
+from tests.support import tiny
+from tests.support.assertions import assert_close, assert_same_outputs, assert_same_tensors
+from tests.support.data import rich
+from tests.support.marks import full
+from tests.support.paths import SUPPORT
+from tests.support.sessions import copied, gradients, saved_tensors, session_from
+from tests.trainer_service.helpers import flat
+from tests.trainer_service.test_any_ranks import BUDGET, assert_same_outcomes
+
+pytestmark = pytest.mark.gpu
+
+
+def start(stack, model, layout=""):
+    folders = [str(SUPPORT / "one_gpu"), os.environ.get("PYTHONPATH")]
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    server = stack.start("trainer", model, "--device", "cuda", *BUDGET, *layout.split(), env=env)
+    wait_for(server)
+    return server
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("mixture"), tiny.EVERY_FAMILY["qwen3-moe"])
+
+
+@pytest.fixture(scope="module")
+def lone(mixture):
+    with Stack() as stack:
+        yield start(stack, mixture)
+
+
+def assert_a_checkpoint_moves(session, source, target):
+    path = copied(source, target, session.save_state("moved").result().path)
+    moved = ServiceClient(target.address).create_training_client_from_state_with_optimizer(path)
+    assert_same_tensors(saved_tensors(target, moved), saved_tensors(source, session))
+
+
+@pytest.mark.parametrize("layout", ["--ranks 4 --pp 2", full("--ranks 3"), full("--pp 3")])
+def test_replicas_and_stages_train_to_the_bits_of_one_rank(mixture, lone, layout):
+    with Stack() as stack:
+        assert_same_outcomes(lone, start(stack, mixture, layout))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["--pp 2 --cp 2 --ep 2 --head-shards 2", full("--ranks 4 --ep 2"), full("--cp 2"), full("--head-shards 3")],
+)
+def test_other_layouts_have_one_ranks_logprobs_and_its_checkpoints(mixture, lone, layout, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", mixture, rank=4)
+    data = [rich(seed, length) for seed, length in enumerate((40, 1, 301, 7, 200))]
+    with Stack() as stack:
+        spread = start(stack, mixture, layout)
+        on_lone = session_from(ServiceClient(lone.address), adapter, seed=0)
+        on_spread = session_from(ServiceClient(spread.address), adapter, seed=0)
+        expected = on_lone.forward_backward(data, "importance_sampling").result()
+        assert_same_outputs(on_spread.forward_backward(data, "importance_sampling").result(), expected)
+        assert_close(flat(gradients(spread, on_spread)), flat(gradients(lone, on_lone)), 0.03)
+
+        assert_a_checkpoint_moves(on_spread, source=spread, target=lone)
+        assert_a_checkpoint_moves(on_lone, source=lone, target=spread)
