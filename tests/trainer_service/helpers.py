@@ -1,15 +1,20 @@
 """What several of the trainer's test files share."""
 
+from dataclasses import fields
+
 import numpy as np
 import torch
 
+from samebits.distributed.group import ALONE
 from samebits_client import AdamParams, ServiceClient
 from tests.support.critics import DATA
 from tests.support.data import supervised
 from tests.support.sessions import gradients
+from trainer_service.parallel.groups import Groups
 
 ON_GPU = torch.cuda.is_available()
 ROUNDING = 0.01 if ON_GPU else 1e-3  # A GPU's backward matmuls round by their shape.
+ONE_RANK = Groups(**{field.name: ALONE for field in fields(Groups)})
 
 LONG = supervised(1, 40)
 SHORT = supervised(2, 7, weights=np.linspace(-1, 2, 7))  # One of its weights is 0, so six tokens count.

@@ -84,10 +84,10 @@ def test_a_run_that_is_saved_on_two_ranks_and_resumed_on_three_ends_on_the_same_
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe", "glm", "deepseek"])
-def test_replicas_of_a_pipeline_train_to_the_bits_of_one_rank_on_three_threads(tmp_path, family):
+def test_replicas_of_a_pipeline_train_to_the_bits_of_one_rank_on_two_threads(tmp_path, family):
     model = write_checkpoint(tmp_path, tiny.EVERY_FAMILY[family])
     with Stack() as stack:
-        lone = stack.start("trainer", model, *BUDGET, *CPU, env=threads(3))
+        lone = stack.start("trainer", model, *BUDGET, *CPU, env=threads(2))
         spread = stack.start("trainer", model, "--ranks", 4, "--pp", 2, *BUDGET, *CPU, env=threads(1))
         wait_for(lone, spread)
         assert_same_outcomes(lone, spread)
