@@ -20,7 +20,7 @@ from samebits.program import Program
 from samebits.runtime.processes import free_port
 from samebits.testing.stack import Stack, wait_for
 from samebits.testing.synthetic import write_checkpoint
-from samebits_client import AdamParams, ServiceClient
+from samebits_client import AdamParams, Rollout, ServiceClient
 from tests.support import tiny
 from tests.support.assertions import assert_same_tensors, refused
 from tests.support.checkpoints import flip
@@ -190,8 +190,10 @@ def test_machines_that_share_no_folder_save_and_load_their_stages_and_experts(mi
             assert len(shard_files(spread, path)) == 4
             expected = saved_tensors(lone, original)
             assert_same_tensors(tensors_in(checkpoint_folder(spread, path)), expected)
-            digests = [each.save_weights_for_sampler("a").result().adapter_digest for each in (original, moved)]
-            assert digests[0] == digests[1]
+            digest = original.save_weights_for_sampler("a").result().adapter_digest
+            sampled = Rollout([4], [5], [-1.0], adapter_digest=digest).to_datum()
+            assert moved.forward([sampled], "cross_entropy").result().metrics["fresh_tokens:sum"] == 1
+            assert moved.save_weights_for_sampler("a").result().adapter_digest == digest
 
             step(original)
             original.load_state_with_optimizer(copied(spread, lone, path)).result()

@@ -46,7 +46,7 @@ class SessionWeights(Masters):
             held_keys.update(layer.tensors)
         super().__init__(config, program, holds=lambda key: key in held_keys)
 
-        self._rounded: dict[str, Matrix] = {}
+        self.rounded: dict[str, Matrix] = {}
         self._quantisations: dict[str, _Quantisation] = {}
         fused_weights = {layer.name: layer.blank(program.kernels.device) for layer in layers}
         for layer in layers:
@@ -57,10 +57,10 @@ class SessionWeights(Masters):
                 offset = block.stop
                 self._fill_master(key, rows=rows, layer=layer, program=program, given=start.get(key))
                 tick()
-                self._rounded[key] = fused_weight[block]
+                self.rounded[key] = fused_weight[block]
                 self._track_gradient(key, GradientSource(layer.name, block), fused_weight.shape)
         self.lora = ReplacedWeights(fused_weights, self.leaves)
-        self.copies = flattened(self._rounded)
+        self.copies = flattened(self.rounded)
         self.change()
 
     def _fill_master(
@@ -83,7 +83,7 @@ class SessionWeights(Masters):
             self.masters[key].copy_(master_values(base))
 
     def _round(self) -> None:
-        for key, copy in self._rounded.items():
+        for key, copy in self.rounded.items():
             if isinstance(copy, Quantised):
                 self._quantise(key, copy)
             else:

@@ -68,6 +68,7 @@ class SessionLora(Masters):
         self._fill_masters(start, tick)
 
         self.copies = {}
+        self.rounded = self.copies
         self._prescaled: list[_PrescaledBlock] = []
         laid_out = self._lay_out(program)
         terms = zero_terms(laid_out, program.kernels.device)

@@ -18,6 +18,7 @@ from torch import Tensor
 from samebits.adapters.lora import KINDS
 from samebits.distributed.group import cut
 from samebits.errors import PreconditionError
+from samebits.kernels.quantised import Matrix
 from samebits.kernels.records import LoraTerm
 from samebits.layers.linear import TargetModule
 from samebits.models import components
@@ -107,6 +108,7 @@ class Masters(ABC):
 
     lora: Mapping[str, LoraTerm]  # what the forward pass reads, by matmul
     copies: dict[str, Tensor]  # the rounded masters by their published names; most are views of `lora`
+    rounded: Mapping[str, Matrix]  # the same by key, with a quantised matrix's codes and scales as one
 
     def __init__(self, config: SessionConfig, program: Program, holds: Callable[[str], bool]) -> None:
         """Allocate the masters whose keys this rank `holds`. A subclass fills them, and then calls `change`."""

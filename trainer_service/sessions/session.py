@@ -16,6 +16,7 @@ from samebits_client import AdamParams
 from trainer_service.objectives import metrics
 from trainer_service.objectives.losses import Loss
 from trainer_service.parameters.config import EXPERTS, LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
+from trainer_service.parameters.digests import export_digest
 from trainer_service.parameters.masters import master_shapes, trainable_keys
 from trainer_service.parameters.optimizer import state_shapes
 from trainer_service.parameters.shards import Shards
@@ -154,7 +155,8 @@ class Session:
         self.present_adapters = set()
         # The session is open now, and the digest only serves a metric. torch runs out of memory in a RuntimeError.
         with contextlib.suppress(SamebitsError, MemoryError, RuntimeError):
-            await self.export()
+            digests = await self._ranks.all("digests", session=key)
+            self.present_adapters = {export_digest(self.config, program, digests)}
 
     async def close(self) -> None:
         """Free the state that the ranks hold."""

@@ -27,6 +27,7 @@ from trainer_service.parallel.groups import Groups
 from trainer_service.parallel.layout import Layout
 from trainer_service.parameters import shards
 from trainer_service.parameters.config import SessionConfig
+from trainer_service.parameters.digests import own_digests
 from trainer_service.parameters.full_weights import SessionWeights
 from trainer_service.parameters.lora import SessionLora
 from trainer_service.parameters.masters import Masters, is_per_expert
@@ -179,6 +180,10 @@ class Engine(Worker):
     def export(self, tensors: Tensors, *, session: str) -> Tensors:
         """Return the rounded weights that a sampler needs. The value head is not among them."""
         return self._to_host(self._fresh(session).masters.copies)
+
+    def digests(self, tensors: Tensors, *, session: str) -> Tensors:
+        """Return the digests of this rank's share of the weights that `export` would return."""
+        return own_digests(self._fresh(session).masters, self.program, self._groups, tick=self.lockstep.tick)
 
     def describe_state(self, tensors: Tensors, *, session: str, probe: str) -> Tensors:
         """Say what this rank holds of a checkpoint's tensors, and whether it could write to the file `probe`."""

@@ -1,0 +1,45 @@
+"""A loaded session knows the digest of its export, although it has not made one."""
+
+import pytest
+
+from samebits import adapters
+from samebits.kernels import select
+from samebits.program import Program
+from samebits_client import Rollout, ServiceClient
+from tests.support import tiny
+from tests.support.foreign_adapters import write_varied_adapter
+from tests.support.quantising import write_published
+from tests.support.references import session_config, trainable_lora
+from tests.trainer_service.helpers import ONE_RANK, trained_critic
+from trainer_service.parameters.digests import export_digest, own_digests
+from trainer_service.parameters.full_weights import SessionWeights
+from trainer_service.parameters.masters import unwatched
+
+
+def digest_of(masters, program):
+    return export_digest(masters.config, program, own_digests(masters, program, ONE_RANK, tick=unwatched))
+
+
+def test_an_adapter_with_ranks_and_scales_of_its_own_keeps_its_digest(model, tmp_path):
+    program = Program(str(model), select("cpu"))
+    folder = write_varied_adapter(tmp_path / "varied", model)
+    assert digest_of(trainable_lora(program, folder), program) == adapters.read(folder, program).digest
+
+
+@pytest.mark.parametrize("components", [["experts", "mlp"], ["router"]])
+def test_full_weights_in_fp8_and_in_bf16_have_their_exports_digest(tmp_path, components):
+    program = Program(str(write_published(tmp_path, tiny.GLM)), select("cpu"))
+    weights = SessionWeights(session_config(alpha=32, components=components), program, {})
+    assert (
+        digest_of(weights, program) == adapters.from_message(weights.copies, {"components": components}, program).digest
+    )
+
+
+def test_what_was_sampled_before_a_save_is_fresh_after_the_load(trainer):
+    critic = trained_critic(trainer, steps=1)
+    digest = critic.save_weights_for_sampler("sampled").result().adapter_digest
+    path = critic.save_state("sampled").result().path
+    loaded = ServiceClient(trainer.address).create_training_client_from_state(path)
+    data = [Rollout([4], [5, 6], [-1.0] * 2, adapter_digest=each).to_datum() for each in (digest, digest, "0" * 32)]
+    metrics = loaded.forward(data, "cross_entropy").result().metrics
+    assert (metrics["fresh_tokens:sum"], metrics["stale_tokens:sum"]) == (4, 2)
