@@ -32,13 +32,14 @@ from tests.support.processes import limit, requests_in, until
 from tests.support.sessions import checkpoint_folder, gradients, saved_tensors
 
 HANG = 20  # also what one layer may take on a busy machine, over the many tokens that exhaust its memory
+MANY_TOKENS = 250_000  # A micro-batch of so many exhausts the memory that a starved rank is left.
 
 
 @pytest.fixture(scope="module")
 def fragile(model):
     """Trainers that autosave, by their number of ranks."""
     with Stack() as stack:
-        flags = ["--device", "cpu", "--max-restarts", 100, "--token-budget", 1 << 20]
+        flags = ["--device", "cpu", "--max-restarts", 100, "--token-budget", MANY_TOKENS]
         trainers = {
             1: stack.start("trainer", model, *flags, "--autosave-steps", 1),
             2: stack.start("trainer", model, *flags, "--autosave-steps", 2, "--ranks", 2, "--hang-seconds", HANG),
@@ -77,10 +78,11 @@ def test_a_rank_lost_in_mid_step_is_survived_on_the_same_bits(fragile, fault, ra
     for step in range(3):
         train(session, step)
     victim = server.workers[rank]
-    idle = victim.cpu_times().user
+    leader = server.workers[0]  # It runs the long step's one micro-batch, in lockstep with the other rank.
+    idle = leader.cpu_times().user
     queued = queue_step(session, step=3, datums=sizes[3])
     impatient = ServiceClient(server.address, retry_seconds=0).create_sampling_client()
-    until(lambda: victim.cpu_times().user > idle + 0.3)
+    until(lambda: leader.cpu_times().user > idle + 0.3)
     getattr(victim, fault)()
     with refused("UNAVAILABLE"):
         impatient.compute_logprobs(ModelInput.from_ints([4, 5])).result(HANG + 30)
@@ -160,7 +162,7 @@ def test_running_out_of_memory_fails_that_call_alone(fragile, ranks, starved):
     phrases = ["out of memory", "rank 1"] if starved else ["out of memory"]
     room = workers[starved].memory_info().vms + (300 << 20)
     with limit(workers[starved], resource.RLIMIT_AS, room), refused("RESOURCE_EXHAUSTED", *phrases):
-        session.forward_backward(unrelated(2500 * ranks, length=100), "cross_entropy").result()
+        session.forward_backward(unrelated(MANY_TOKENS // 100 * ranks, length=100), "cross_entropy").result()
     for each in (session, control):
         each.forward_backward(small, "cross_entropy").result()
     assert_same_tensors(gradients(server, session), gradients(server, control))

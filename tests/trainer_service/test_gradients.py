@@ -36,8 +36,7 @@ def test_groups_share_their_prompts_on_any_number_of_ranks(trainer, servers, sta
     session = start(trainer)
     together = session.forward_backward(data, "cross_entropy").result()
     gradient = gradient_of(trainer, session)
-    is_too_short = ON_GPU and trainer is servers.one
-    assert together.metrics["shared_tokens:sum"] == (0 if is_too_short else 4 * 300)
+    assert together.metrics["shared_tokens:sum"] == 4 * 300
     for datum, logprobs in zip(data, logprobs_of(together), strict=True):
         (alone,) = logprobs_of(session.forward_backward([datum], "cross_entropy").result())
         assert_same_logprobs(logprobs, alone)

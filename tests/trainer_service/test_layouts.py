@@ -235,7 +235,7 @@ def test_two_launchers_form_one_trainer(model, lone, start):
 @pytest.mark.parametrize("starved", [0, 3])
 def test_a_stage_that_runs_out_of_memory_fails_that_call_alone(model, starved):
     with Stack() as stack:
-        server = stack.start("trainer", model, "--pp", 2, "--cp", 2, "--token-budget", 1 << 20, *CPU)
+        server = stack.start("trainer", model, "--pp", 2, "--cp", 2, "--token-budget", 100_000, *CPU)
         wait_for(server)
         session = ServiceClient(server.address).create_lora_training_client(rank=4)
         small = [supervised(0, 30)] * 3

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from samebits.errors import AlreadyExistsError, DamagedError, InvalidInputError, NotFoundError, PreconditionError
 from samebits.program import Program
-from samebits.serving.files import PARTIAL, link_or_copy, sync_folder, write_atomically
+from samebits.serving.files import PARTIAL, link_or_copy, make_folders, sync_folder, write_atomically
 from samebits.serving.ranks import Tensors
 from trainer_service.parameters import shards
 from trainer_service.parameters.config import SessionConfig
@@ -107,10 +107,7 @@ class Checkpoints:
         """Return the folder for a checkpoint's new shards."""
         folder = self._folder(path)
         with self._lock:
-            new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
-            folder.mkdir(parents=True, exist_ok=True)
-            for new_folder in new_folders:
-                sync_folder(new_folder.parent)
+            make_folders(folder)
         return folder
 
     def name_shards(self, path: str, written: Mapping[Path, str]) -> list[str]:
