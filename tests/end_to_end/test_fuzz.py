@@ -20,7 +20,7 @@ from samebits.kernels import select
 from samebits.loading.checkpoint import json_digest
 from samebits.program import Program
 from samebits.testing.stack import Stack, wait_for
-from samebits_client import ModelInput, ParityClient, SamplingParams, ServiceClient, ServiceError
+from samebits_client import ModelInput, ParityClient, SamplingParams, ServiceClient, ServiceError, TokenMasks
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from samebits_client.v1 import gate_pb2, model_pb2, parity_pb2, sampling_pb2, trainer_pb2
 from tests.support import tiny
@@ -77,7 +77,8 @@ def rollout(service):
     params = SamplingParams(max_tokens=4, top_k=5, seed=0, ignore_eos=True, record_kept_sets=True)
     params = replace(params, frequency_penalty=0.5, repetition_penalty=1.2, logit_bias={7: 3.0}, min_new_tokens=2)
     (sampled,) = service.create_sampling_client().sample(ModelInput.from_ints([4, 5]), 1, params).result().sequences
-    return replace(sampled, hidden_states=np.ones((4, HIDDEN_SIZE), np.float32))
+    supports = TokenMasks.from_token_ids([None, None, *sampled.kept_sets[2:]])
+    return replace(sampled, hidden_states=np.ones((4, HIDDEN_SIZE), np.float32), large_kept_sets=supports)
 
 
 def datum_with_every_field(rollout):

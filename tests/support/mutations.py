@@ -47,6 +47,8 @@ def damage_bytes(noise, data):
 def _damage_repeated(noise, field, values):
     if field.message_type:
         damage_message(noise, noise.choice(values) if values and noise.random() < 0.9 else values.add())
+    elif field.type == Field.TYPE_BYTES:
+        values.append(damage_bytes(noise, values.pop() if values else b""))
     elif values and noise.random() < 0.8:
         values[noise.randrange(len(values))] = noise.choice(_SCALARS[field.cpp_type])
     else:
