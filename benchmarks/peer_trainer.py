@@ -86,7 +86,7 @@ def add_lora(base: transformers.PreTrainedModel, *, compiled: bool) -> peft.Peft
         for layer in base.model.layers:
             if expert_parameters:  # PEFT gives them a new class in each pass, which would be compiled again each time
                 layer.mlp.experts.forward = torch.compiler.disable(layer.mlp.experts.forward)
-            layer.compile()
+            layer.compile(dynamic=False)
     return model
 
 

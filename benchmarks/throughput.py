@@ -37,7 +37,7 @@ def sglang_flags() -> list[object]:
     """Return the flags that our sampler and the stock one both get."""
     flags = ["--skip-tokenizer-init", "--max-total-tokens", 140_000 if HAS_GPU else 8192]
     if HAS_GPU:
-        flags += ["--mem-fraction-static", 0.95, "--max-running-requests", 256, "--max-mamba-cache-size", 330]
+        flags += ["--mem-fraction-static", 0.95, "--max-running-requests", 256, "--max-mamba-cache-size", 1300]
         flags += ["--cuda-graph-bs-decode", *sorted({*sampling.BATCHES, *sampling.LONG_CONTEXTS.values()})]
     return flags
 
