@@ -92,7 +92,8 @@ def measure(trainer: Server, stock: Sampler, shape: Shape) -> Comparison:
     _, ours = (_our_step(session, shape) for _ in range(2))
     session.close()
     _, their_sampling = (_stock_sampling_seconds(stock, shape) for _ in range(2))
-    print(f"{shape}: our phases took {ours}", file=sys.stderr)  # The table's rows wait for the trainer's peer.
+    # The table's rows wait for the trainer's peer, which may take long or fail.
+    print(f"{shape}: ours took {ours}, and stock SGLang {their_sampling:.2f} s", file=sys.stderr)
 
     def report_beside(peer: str, theirs: Cost) -> None:
         report_seconds(f"A step: {shape}", ours=sum(ours), peer="both peers", theirs=their_sampling + theirs.seconds)

@@ -34,6 +34,7 @@ spec:
             - {name: SAMEBITS_PORT, value: "50051"}
             - {name: SAMEBITS_TINKER_PORT, value: "8000"}
             - {name: SAMEBITS_STATE_DIR, value: /state}
+            - {name: TRITON_CACHE_DIR, value: /state/triton} # so that a new pod finds the compiled kernels
             - {name: SAMEBITS_SAMPLER, value: "dns+http://samebits-sampler:30000"}
             - {name: SAMEBITS_AUTOSAVE_STEPS, value: "10"}
           ports: [{name: grpc, containerPort: 50051}, {name: tinker, containerPort: 8000}]

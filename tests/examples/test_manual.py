@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import textwrap
 
 import samebits_client
@@ -73,3 +74,10 @@ def test_every_page_that_the_source_cites_exists():
 def test_the_sdk_reference_lists_every_public_name():
     listed = re.findall(r"^::: samebits_client\.(\w+)$", (ROOT / "docs" / "sdk.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(samebits_client.__all__)
+
+
+def test_the_chart_shows_the_figures_of_its_page():
+    script = runpy.run_path(str(ROOT / "benchmarks" / "chart.py"))
+    rows = script["first_table"]((ROOT / "docs" / "performance.md").read_text())
+    assert rows[0].work.startswith("A step")
+    assert script["chart"](rows) == script["CHART"].read_text()
