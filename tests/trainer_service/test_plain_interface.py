@@ -11,9 +11,17 @@ import pytest
 import torch.distributed as dist
 
 from samebits import adapters
-from samebits.errors import ExhaustedError, InvalidInputError, NotFoundError, PreconditionError, RestoredError
+from samebits.errors import (
+    ExhaustedError,
+    InvalidInputError,
+    NotFoundError,
+    PreconditionError,
+    RestoredError,
+    UnavailableError,
+)
 from samebits.kernels import select
 from samebits.program import Program
+from samebits.runtime.processes import free_port
 from samebits.serving import rank_process
 from samebits.serving.ranks import Ranks
 from samebits.testing.synthetic import write_checkpoint
@@ -132,6 +140,21 @@ def test_an_rl_loop_has_no_differing_token(dense, servers, tmp_path):
                 assert metrics["grad_norm"] > 0
 
     asyncio.run(loop())
+
+
+def test_an_adapter_that_reached_no_sampler_is_kept_only_under_a_name(dense, tmp_path):
+    async def publish_twice():
+        trainer = new_trainer(dense, tmp_path, sampler=[f"http://127.0.0.1:{free_port()}"])
+        session = await trainer.create_session(RANK_TWO)
+        call = Call(session_id=session.session_id)
+        with pytest.raises(UnavailableError):
+            await trainer.publish(call)
+        assert list((tmp_path / "adapters").iterdir()) == []
+        named = await trainer.publish(call, "kept")
+        assert [file.stem for file in (tmp_path / "adapters").iterdir()] == [named.adapter_digest]
+        await trainer.close_session(call)
+
+    asyncio.run(publish_twice())
 
 
 def test_a_session_is_saved_published_loaded_and_closed(dense, tmp_path):
