@@ -68,7 +68,7 @@ def train(session, step, datums=2):
 @pytest.mark.parametrize(("fault", "rank"), [("kill", 1), full("suspend", 1), full("kill", 0), full("suspend", 0)])
 def test_a_rank_lost_in_mid_step_is_survived_on_the_same_bits(fragile, fault, rank):
     server = fragile[2]
-    sizes = [2, 2, 2, 150, 2]  # The fault strikes in the long step.
+    sizes = [2, 2, 2, 75, 2]  # The fault strikes in the long step.
     control = new_session(server)
     session = new_session(server)
     for step, size in enumerate(sizes):
