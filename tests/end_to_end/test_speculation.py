@@ -193,3 +193,11 @@ def test_drafts_from_the_mtp_layer(family):
 def test_two_tensor_parallel_ranks(speculation):
     with Stack() as stack:
         assert_mixed_batch_is_exact(serve(stack, "qwen3.5-moe", *speculation, "--tp-size", 2))
+
+
+@pytest.mark.full
+@pytest.mark.skipif(DEVICE == "cuda", reason="it would need two GPUs")
+def test_edits_and_grammars_on_two_tensor_parallel_ranks_without_speculation():
+    with Stack() as stack:
+        served = serve(stack, "qwen3", "--tp-size", 2)
+        served.assert_exact(served.generate(mixed_batch()))

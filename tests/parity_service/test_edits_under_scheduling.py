@@ -27,6 +27,7 @@ PLAIN = SamplingParams(seed=1, ignore_eos=True)
 EDITED = replace(
     PLAIN, frequency_penalty=0.1, repetition_penalty=1.2, logit_bias={5: 7, 6: 7, 7: 7}, min_new_tokens=20, stop=[7]
 )
+CONSTRAINED = replace(PLAIN, presence_penalty=1.5, regex="(<[12][0-9]5><[0-9]>){50}")
 
 
 def assert_replays(model, rollouts):
@@ -36,10 +37,10 @@ def assert_replays(model, rollouts):
 
 
 def paused_trial():
-    """Requests of several lengths, one without edits and one with a cached prompt, run while the sampler is paused."""
+    """Requests of several lengths, run while the sampler is paused. One has a grammar, and one a cached prompt."""
     requests = [
         Request(tokens(0, 150 - 30 * index), replace(params, max_tokens=60 - 9 * index))
-        for index, params in enumerate([EDITED, PLAIN, EDITED, replace(PLAIN, presence_penalty=1.5), EDITED])
+        for index, params in enumerate([EDITED, PLAIN, EDITED, CONSTRAINED, EDITED])
     ]
     return Trial(requests, before=[requests[2]], retract=True)
 
@@ -73,7 +74,11 @@ def test_edits_survive_chunked_prefill_the_prefix_cache_and_retraction(sampler, 
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("batching", [[], ["--enable-mixed-chunk"]], ids=["separate prefill", "mixed prefill"])
+@pytest.mark.parametrize(
+    "batching",
+    [[], ["--enable-mixed-chunk"], ["--speculative-algorithm", "NGRAM"]],
+    ids=["separate prefill", "mixed prefill", "speculation"],
+)
 def test_edits_survive_the_overlap_scheduler(model, batching):
     with Stack() as stack:
         flags = [*SMALL_SAMPLER_FLAGS, "--admin-api-key", ADMIN_KEY, "--max-running-requests", 48, *batching]
