@@ -165,6 +165,7 @@ HOOKS = (
     Hook(HookType.REPLACE, "sampling.sampling_params_pool._any_row_with_seed", scheduling.any_row_draws),
     Hook(HookType.AROUND, f"{_SCHEDULER}._handle_generate_request", scheduling.allow_min_p),
     Hook(HookType.AROUND, "mem_cache.allocation.assign_req_to_token_pool_func", scheduling.extend_page_table),
+    Hook(HookType.AROUND, "managers.overlap_utils.decide_needs_cpu_seq_lens", scheduling.needs_lengths_on_host),
     Hook(HookType.REPLACE, f"{_KV_POOL}._init_kv_copy_and_warmup", scheduling.skip_kv_mover),
     Hook(HookType.REPLACE, f"{_POOL_SIZES}._pd_prefill_skips_mamba_spec_state", scheduling.skip_states_of_drafts),
     # An answer leaves.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
 
@@ -69,6 +70,14 @@ def extend_page_table(
     earlier_slots = counts.cumsum(0) - counts
     positions = torch.arange(len(requests)) + (starts - earlier_slots)[requests]
     page_table[table_rows[requests], positions] = slots[: len(requests)].to(page_table.dtype)
+
+
+def needs_lengths_on_host(original: Callable[..., bool], *args: object, **kwargs: object) -> bool:
+    """Spare the scheduler a wait for the last verify pass. Only SGLang's own NGRAM reads its lengths on the host.
+
+    Wraps `decide_needs_cpu_seq_lens`.
+    """
+    return not get_spec().speculative_algorithm and original(*args, **kwargs)
 
 
 def skip_kv_mover(*args: object) -> None:

@@ -6,7 +6,9 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, NoReturn
 
+import numpy as np
 import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.runtime_context import get_spec, mamba_track_grid
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
@@ -56,6 +58,7 @@ class SpeculativeWorker(BaseSpecWorker):
         self.model_runner = target_worker.model_runner
         self._device = self.model_runner.model.program.kernels.device
         self._width: int = get_spec().speculative_num_draft_tokens
+        self._columns = torch.arange(self._width, device=self._device)
         self._drafter: Drafter = MtpDrafter(self.model_runner) if flags.drafter_name() == flags.MTP else NgramDrafter()
 
     def alloc_memory_pool(self, **pools: object) -> None:
@@ -107,13 +110,16 @@ class SpeculativeWorker(BaseSpecWorker):
         return result
 
     def _verify(self, batch: ScheduleBatch) -> GenerationBatchResult:
-        drafts = self._draft(batch)
-        self._turn_into_verify_pass(batch, drafts)
+        # Drafting waits for the last pass, and leaves the device idle. So all that needs no drafts comes before it.
+        carried: NgramVerifyInput = batch.spec_info
+        positions = batch.seq_lens[:, None] + self._columns
+        forward_batch = self._plan_verify_pass(batch, positions)
         backend = self.model_runner.attn_backend
         # Once the pass has begun, the scheduler may give a finished request's row of the pool to another.
         own_slots = backend.own_state_slots(batch.req_pool_indices) if backend.tentative else None
+        drafts, forward_batch.input_ids = self._draft(batch, self._progress(batch, carried), positions)
 
-        result = self._target_worker.forward_batch_generation(batch, is_verify=True)
+        result = self._target_worker.forward_batch_generation(batch=None, forward_batch=forward_batch, is_verify=True)
         output = result.logits_output
         drawn = self.model_runner.sampling_pipeline.sampler.verify(output, batch, drafts)
         accepted = drafts.accepted(drawn)
@@ -130,49 +136,49 @@ class SpeculativeWorker(BaseSpecWorker):
         result.accept_lens = accepted.int()
         return result
 
-    def _progress(self, batch: ScheduleBatch) -> list[Progress]:
+    def _plan_verify_pass(self, batch: ScheduleBatch, positions: Tensor) -> ForwardBatch:
+        """Prepare the pass over `positions` `[requests, width]`, all but its input tokens.
+
+        The scheduler has allocated cache slots for those positions, and restores the batch afterwards.
+        """
+        page_table = batch.req_to_token_pool.req_to_token
+        batch.forward_mode = ForwardMode.TARGET_VERIFY
+        batch.input_ids = positions.new_zeros(positions.numel())
+        batch.out_cache_loc = page_table[batch.req_pool_indices[:, None], positions].flatten().long()
+        prepare_mamba_track_for_verify(batch)
+        batch.spec_info = NgramVerifyInput(
+            # Rows beyond the context never count, but must stay within the RoPE table.
+            positions=positions.clamp(max=self.model_runner.model_config.context_len).flatten(),
+            draft_token_num=self._width,
+            custom_mask=positions.new_empty(0, dtype=torch.bool),  # a chain needs no mask
+        )
+        forward_batch = ForwardBatch.init_new(batch, self.model_runner, return_hidden_states_before_norm=False)
+        graphs = self.model_runner.decode_cuda_graph_runner
+        if self._device.type == "cuda" and graphs and graphs.can_run_graph(forward_batch):
+            graphs.load_batch(forward_batch)
+            forward_batch.mark_forward_metadata_ready()  # the launch then copies only the tokens and the positions
+        return forward_batch
+
+    def _progress(self, batch: ScheduleBatch, carried: NgramVerifyInput) -> list[Progress]:
         """Return how far each request has come. That waits for the last pass, if it has not been recorded."""
         is_unrecorded = [req.inflight_steps > 1 for req in batch.reqs]  # the present pass is counted too
         if not any(is_unrecorded):
             return [Progress(req, unrecorded=[]) for req in batch.reqs]
-        tokens = batch.spec_info.accept_tokens.view(-1, self._width).tolist()
-        counts = batch.spec_info.accept_lens.tolist()
+        table = torch.cat([carried.accept_lens[:, None], carried.accept_tokens.view(-1, self._width)], dim=1)
         return [
-            Progress(req, unrecorded=tokens[index][: counts[index]] if is_unrecorded[index] else [])
-            for index, req in enumerate(batch.reqs)
+            Progress(req, unrecorded=tokens[:count] if unrecorded else [])
+            for req, unrecorded, (count, *tokens) in zip(batch.reqs, is_unrecorded, table.tolist(), strict=True)
         ]
 
-    def _draft(self, batch: ScheduleBatch) -> Drafts:
-        requests = self._progress(batch)
+    def _draft(self, batch: ScheduleBatch, requests: list[Progress], positions: Tensor) -> tuple[Drafts, Tensor]:
+        """Return the drafts, and the pass's input tokens `[rows]`. A row without a draft is given token 0."""
         guesses = self._drafter.propose(batch, requests, count=self._width - 1)
         proposed = [_usable(guessed, request) for guessed, request in zip(guesses, requests, strict=True)]
-        padded = [
-            [*request.last_tokens(1), *drafted, *[NO_DRAFT] * (self._width - 1 - len(drafted))]
-            for request, drafted in zip(requests, proposed, strict=True)
-        ]
-        columns = torch.arange(self._width, device=self._device)
-        return Drafts(
-            proposed=proposed,
-            tokens=to_device(torch.tensor(padded, device="cpu"), self._device),
-            positions=batch.seq_lens[:, None] + columns,
-            columns=columns,
-        )
-
-    def _turn_into_verify_pass(self, batch: ScheduleBatch, drafts: Drafts) -> None:
-        """The scheduler has allocated cache slots for the drafts, and restores the batch afterwards."""
-        page_table = batch.req_to_token_pool.req_to_token
-        batch.forward_mode = ForwardMode.TARGET_VERIFY
-        batch.input_ids = drafts.tokens.clamp(min=0).flatten()
-        batch.out_cache_loc = page_table[batch.req_pool_indices[:, None], drafts.positions].flatten().long()
-        prepare_mamba_track_for_verify(batch)
-        # Rows beyond the context never count, but must stay within the RoPE table.
-        positions = drafts.positions.clamp(max=self.model_runner.model_config.context_len).flatten()
-        batch.spec_info = NgramVerifyInput(
-            draft_token=batch.input_ids,
-            positions=positions,
-            draft_token_num=self._width,
-            custom_mask=positions.new_empty(0, dtype=torch.bool),  # a chain needs no mask
-        )
+        on_host = np.full((len(requests), self._width), NO_DRAFT)
+        for row, request, drafted in zip(on_host, requests, proposed, strict=True):
+            row[: 1 + len(drafted)] = request.last_tokens(1) + drafted
+        tokens, input_ids = to_device(torch.from_numpy(np.stack([on_host, on_host.clip(min=0)])), self._device)
+        return Drafts(proposed=proposed, tokens=tokens, positions=positions, columns=self._columns), input_ids.flatten()
 
 
 def _with_snapshots(own: Tensor, batch: ScheduleBatch, accepted: Tensor) -> StateSlots:
