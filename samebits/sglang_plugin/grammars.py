@@ -86,7 +86,10 @@ def _along_drafts(grammar: BaseGrammarObject, drafts: Sequence[int], vocabulary:
         masks.append(mask)
         if draft is None or not int(mask[draft // _WORD_BITS]) >> (draft % _WORD_BITS) & 1:
             break
-        grammar.accept_token(draft)
+        try:
+            grammar.accept_token(draft)
+        except ValueError:  # xgrammar disagrees with its own mask. If this token is drawn, SGLang aborts the request.
+            break
         steps_taken += 1
     if steps_taken:
         grammar.rollback(steps_taken)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import httpx
 import pytest
+from transformers import AutoTokenizer
 
 from samebits.sampler.generate import Request, parse_answer
 from samebits.sampler.protocol import NO_DRAFTS, TRACE
@@ -16,6 +17,7 @@ from samebits.testing.stack import Stack
 from samebits_client import Outcome, SamplingParams
 from samebits_client.v1 import gate_pb2 as pb
 from tests.parity_service.gating import details, run_gate, statuses
+from tests.support import tiny
 from tests.support.data import tokens
 from tests.support.marks import full
 from tests.support.speculating import CONTEXT, DEVICE, MTP, NGRAM, TRACK_INTERVAL, serve
@@ -201,3 +203,25 @@ def test_edits_and_grammars_on_two_tensor_parallel_ranks_without_speculation():
     with Stack() as stack:
         served = serve(stack, "qwen3", "--tp-size", 2)
         served.assert_exact(served.generate(mixed_batch()))
+
+
+@pytest.mark.full
+def test_a_grammar_that_waits_for_the_end_of_reasoning():
+    """With a reasoning parser, SGLang lets the grammar begin only after the end of the thinking."""
+    with Stack() as stack:
+        served = serve(stack, "qwen3", *NGRAM, "--reasoning-parser", "qwen3")
+        end_of_thinking = AutoTokenizer.from_pretrained(served.model).convert_tokens_to_ids("</think>")
+        parameters = {"regex": "[ab]{12}", "sampling_seed": 1, "logit_bias": {str(end_of_thinking): 4}}
+        body = {"input_ids": [5, 6], "sampling_params": parameters, "return_logprob": True, "require_reasoning": True}
+        answers = [
+            parse_answer([5, 6], httpx.post(f"{served.sampler.url}/generate", json=body, timeout=60).json())
+            for _ in range(2)
+        ]
+        served.assert_exact(answers)
+        rollout = answers[1].rollout
+        assert rollout == answers[0].rollout
+        assert answers[1].meta["spec_verify_ct"] < len(rollout.tokens) / 2
+        thinking = rollout.tokens.index(end_of_thinking) + 1
+        sizes = [len(rollout.allowed_tokens.token_ids(position)) for position in range(len(rollout.tokens))]
+        assert thinking > 1
+        assert sizes == [tiny.BASE["vocab_size"]] * thinking + [2] * 12 + [1]

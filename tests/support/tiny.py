@@ -114,11 +114,12 @@ def write_tokenizer(folder, vocabulary):
 
 def write_byte_tokenizer(folder, vocabulary):
     """After three special tokens come the 256 bytes, and then numbers. So it can spell whatever a grammar asks for."""
-    pieces = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces = ["</think>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     pieces += [str(number) for number in range(10, 10 + vocabulary - len(pieces))]
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(["</think>"])
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    special = {"bos_token": "<s>", "eos_token": "</s>"}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **special).save_pretrained(folder)

@@ -50,6 +50,7 @@ def to_tensors(datum: Datum, loss: Loss, limits: Limits) -> Tensors:
     count = len(datum.input_tokens)
     checks.length("input_tokens", count, 1, limits.context)
     alternative_tensors = alternatives.none(loss)
+    targets_are_tokens = len(datum.target_tokens) > 0 and not datum.targets_per_token  # of the sequence itself
     if datum.targets_per_token:
         datum, alternative_tensors = alternatives.split_matrix_targets(datum, loss, limits.vocabulary)
     given_targets = datum.target_tokens
@@ -59,7 +60,8 @@ def to_tensors(datum: Datum, loss: Loss, limits: Limits) -> Tensors:
     inputs = checks.token_ids("input_tokens", datum.input_tokens, limits.vocabulary)
     targets = checks.token_ids("target_tokens", given_targets, limits.vocabulary, also=IGNORED)
     sampling = _row_sampling(datum.sampled_spans, count, limits.vocabulary)
-    _check_first_tokens(datum.sampled_spans, inputs=inputs, targets=targets)
+    sampled_targets = targets if targets_are_tokens else np.full(count, IGNORED)
+    _check_first_tokens(datum.sampled_spans, inputs=inputs, targets=sampled_targets)
     fields = _float_fields(datum, loss)
 
     if not len(datum.fields.get("logprobs", ())):

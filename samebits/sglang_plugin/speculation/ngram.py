@@ -25,6 +25,8 @@ _LONGEST = max(_ORDERS)
 _PROMPT_TOKENS = 4096  # so many at a prompt's end are learned
 _GENERATION_ENTRIES = 1 << 19
 
+_WHOLE_RUN = 1 << 40  # sets the key of a whole run apart from that of an equal n-gram
+
 
 class NgramTable:
     """Maps each n-gram's hash to the token that last followed it. A collision only costs a draft.
@@ -46,6 +48,13 @@ class NgramTable:
         for order in _ORDERS:
             for index in range(max(order, len(run) - count), len(run)):
                 self._newer[hash(run[index - order : index]) ^ scope] = run[index]
+
+    def learn_once(self, tokens: Sequence[int], *, scope: int) -> None:
+        """Learn all these tokens, unless that was done lately. The samples of a group all bring the same prompt."""
+        key = hash(tuple(tokens)) ^ scope ^ _WHOLE_RUN
+        if key not in self._newer:
+            self.learn(tokens, len(tokens), scope=scope)
+            self._newer[key] = 0
 
     def continuation(self, tokens: Sequence[int], count: int, *, scope: int) -> list[int]:
         """Return up to `count` tokens that may follow these."""
@@ -71,18 +80,20 @@ class NgramDrafter(Drafter):
 
     def __init__(self) -> None:
         self._table = NgramTable()
-        self._learned_lengths: WeakKeyDictionary[Req, int] = WeakKeyDictionary()
+        self._learned_lengths: WeakKeyDictionary[Req, int] = WeakKeyDictionary()  # of each request's output
 
     @override
     def propose(self, batch: ScheduleBatch, requests: Sequence[Progress], count: int) -> list[list[int]]:
         return [self._propose_for(request, count) for request in requests]
 
     def _propose_for(self, request: Progress, count: int) -> list[int]:
-        length = len(request.req.origin_input_ids) + request.output_length
-        new_tokens = min(length - self._learned_lengths.get(request.req, 0), _PROMPT_TOKENS)
-        self._learned_lengths[request.req] = length
-        tokens = request.last_tokens(max(new_tokens, 0) + _LONGEST)
-        scope = zlib.crc32((request.req.cache_salt or "").encode(errors="replace"))
+        req = request.req
+        scope = zlib.crc32((req.cache_salt or "").encode(errors="replace"))
+        if req not in self._learned_lengths:
+            self._table.learn_once(req.origin_input_ids[-_PROMPT_TOKENS:], scope=scope)
+        new_tokens = max(0, request.output_length - self._learned_lengths.get(req, 0))
+        self._learned_lengths[req] = request.output_length
+        tokens = request.last_tokens(new_tokens + _LONGEST)
         self._table.learn(tokens, new_tokens, scope=scope)
         return self._table.continuation(tokens[-_LONGEST:], count, scope=scope)
 
