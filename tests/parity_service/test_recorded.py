@@ -14,7 +14,7 @@ from samebits.kernels import select
 from samebits.program import Program
 from samebits_client import Outcome, ReplayResult
 from tests.support.processes import samebits
-from tests.support.record import FOLDER, MODELS, ROUTED, write_model
+from tests.support.record import FEATURES, FOLDER, MODELS, ROUTED, VERIFY_PASSES, requests, write_model
 
 
 def recorded(name):
@@ -37,6 +37,24 @@ def test_gpu_rollouts_verify_on_a_cpu(name, tmp_path):
     assert len({(rollout.adapter_digest, rollout.sampling.top_p < 1) for rollout in rollouts}) == 4
     native = replayer.replay([replace(rollout, fingerprint=None) for rollout in rollouts[1:6]])
     assert ReplayResult(native).verdict.tokens_differing > 20  # the emulation is what makes them equal
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_gpu_rollouts_with_edits_grammars_and_speculation_verify_on_a_cpu(name, tmp_path):
+    model, folder = write_model(name, tmp_path)
+    program = Program(str(model), select("cpu")).load()
+    rollouts = recorded(name)
+    verdict = ReplayResult(Replayer(program, lambda _: adapters.read(folder, program)).replay(rollouts)).verdict
+    assert verdict.outcome == Outcome.PARITY
+    assert verdict.draws_checked == 16 * len(rollouts)
+    assert bool(verdict.routes_compared) == (FEATURES[name].model in ROUTED)
+    for rollout, request in zip(rollouts, requests(name), strict=True):
+        assert rollout.fingerprint.accumulator == "hopper"
+        assert rollout.sampling.edits == request.params.edits
+        assert bool(rollout.allowed_tokens) == bool(request.params.grammars)
+    if FEATURES[name].drafter:
+        lines = (FOLDER / f"{name}.hopper.v1.jsonl").read_text().splitlines()
+        assert min(json.loads(line)[VERIFY_PASSES] for line in lines) < 8  # plain decoding takes 15 steps
 
 
 def test_the_accumulator_can_be_named_for_rollouts_without_a_fingerprint(tmp_path):
