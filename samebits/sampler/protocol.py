@@ -22,6 +22,7 @@ LARGE_KEPT_SETS = "samebits_large_kept_sets"
 # A flag in `custom_params`. A sampler that speculates gives this request no drafts, and so one token in each pass.
 NO_DRAFTS = "samebits_no_drafts"
 
+FLAGS = (KEPT_SETS, TRACE, DIGESTS, NO_DRAFTS)
 NOTES = (KEPT_SETS, TRACE, DIGESTS, ALLOWED_TOKENS, LARGE_KEPT_SETS)
 MAX_KEPT_SET = 4096  # the most tokens in such a list
 ADAPTER_ROUTE = "/samebits/adapters/{digest}"  # PUT loads an adapter, DELETE unloads it, and HEAD asks for it

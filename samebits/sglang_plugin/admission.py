@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ import msgspec
 
 from samebits.errors import InvalidInputError
 from samebits.head.sampling import NO_TOP_K, Sampling, refuse_unmodelled
+from samebits.sampler.protocol import FLAGS
 from samebits.sglang_plugin import edits, grammars, notes
 from samebits.sglang_plugin.refusals import check_request
 from samebits_client.sampling_params import GRAMMARS, NEUTRAL_EDITS
@@ -105,10 +106,20 @@ def admit(
     if parameters.max_new_tokens == 0:
         _score_unfiltered(parameters)
     if parameters.custom_params:
+        _check_flags(parameters.custom_params)
         parameters.custom_params.pop(notes.STATE_KEY, None)  # only the scheduler may write it
     if parameters.sampling_seed is None:
         parameters.sampling_seed = secrets.randbits(_SEED_BITS)
     return tokenized
+
+
+def _check_flags(custom_params: Mapping[str, object]) -> None:
+    """Refuse a misspelt flag of ours, which would do nothing, and text for its value, since "false" would set it."""
+    for name, value in custom_params.items():
+        if name.startswith("samebits_") and name not in FLAGS:
+            raise InvalidInputError(f"custom_params has the unknown flag {name}; the flags are {', '.join(FLAGS)}")
+        if name in FLAGS and isinstance(value, str):
+            raise InvalidInputError(f"custom_params.{name} must be true or false, and not text")
 
 
 @cache

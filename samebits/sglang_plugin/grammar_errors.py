@@ -6,9 +6,11 @@ only that kind. In a stream, it would also report a grammar that does not compil
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import aclosing
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from starlette.exceptions import HTTPException
@@ -22,8 +24,11 @@ if TYPE_CHECKING:
 
     from samebits.sglang_plugin.openai_routes import Answers
 
+_log = logging.getLogger(__name__)
+
 _NOT_COMPILED = re.compile(r"Failed to compile \w+ grammar: (?P<reason>.*)", re.DOTALL)
 _NOT_ADMITTED = re.compile(rf"({'|'.join(GRAMMARS)}) (?P<reason>(needs|cannot) .*)")  # see `grammars.admit`
+_SEVERAL = "Only one of json_schema"
 _DEAD_END = "Grammar accept_token failed"  # it was given no mask, since that would have been empty
 _XGRAMMAR_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")  # a time, and a place in its source
 _LONGEST_REASON = 1000
@@ -52,6 +57,8 @@ def _renamed(message: str, field: str) -> str | None:
     not_admitted = _NOT_ADMITTED.match(message)
     if not_admitted:
         return f"{field} {not_admitted['reason']}"
+    if message.startswith(_SEVERAL):
+        return f"a request may have only one grammar, and this one has several: see {field}"
     if message.startswith(_DEAD_END):
         return f"{field} allows no token at some point of the output: the model's tokens cannot spell what it asks for"
     return None
@@ -66,11 +73,31 @@ def _grammar_kinds(request: GenerateReqInput) -> list[str]:
 def with_fields_named(answers: Answers, request: GenerateReqInput, http_request: Request | None) -> Answers:
     """Pass the engine's answers on. A fault of the grammar is raised as a ValueError, and so gets status 400."""
     kinds = _grammar_kinds(request)
-    if not kinds:
-        return answers
     body = getattr(http_request, "_json", None)  # as the route parsed it
-    field = _field_sent(body) if isinstance(body, dict) else None
-    return _checked(answers, field=field or " or ".join(kinds))
+    if not isinstance(body, dict):
+        body = {}
+    if kinds:
+        return _checked(answers, field=_field_sent(body) or " or ".join(kinds))
+    if _has_strict_tool(body):
+        _warn_of_strict_tools()
+    return answers
+
+
+def _has_strict_tool(body: Mapping[str, Any]) -> bool:
+    tools = body.get("tools")
+    if not isinstance(tools, list) or body.get("tool_choice") == "none":
+        return False
+    functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
+    return any(isinstance(function, dict) and function.get("strict") for function in functions)
+
+
+@cache
+def _warn_of_strict_tools() -> None:
+    """Warn once. Agent frameworks mark every tool as strict by default, so a refusal would stop them all."""
+    _log.warning(
+        "samebits: a request has a strict tool, but this server's --tool-call-parser has no grammar for a call that"
+        " the model may choose, so its arguments are not held to the schema. tool_choice='required' does hold them"
+    )
 
 
 async def _checked(answers: Answers, field: str) -> Answers:

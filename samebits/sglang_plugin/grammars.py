@@ -37,7 +37,8 @@ def admit(parameters: SamplingParams, manager: TokenizerManager) -> None:
             raise InvalidInputError(f"{name} needs a tokenizer, and this model has none")
         if parameters.min_new_tokens:
             raise InvalidInputError(
-                f"{name} cannot be combined with min_new_tokens, which may hold back the only token that it allows"
+                f"{name} cannot be combined with min_new_tokens (min_tokens), which may hold back the only token"
+                " that it allows"
             )
 
 

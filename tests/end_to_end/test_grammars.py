@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import jsonschema
@@ -12,6 +13,7 @@ import pytest
 
 from parity_service.rollouts import files
 from samebits.errors import UnsupportedError
+from samebits.sglang_plugin import grammar_errors
 from samebits_client import (
     AdamParams,
     ModelInput,
@@ -263,6 +265,14 @@ def test_a_strict_tool_that_may_be_called_gives_a_record_too(speculating, chat):
     assert_replays(speculating, chat(tools=[tool("order", strict=True)], max_tokens=12))
 
 
+def test_a_strict_tool_that_gave_no_grammar_is_warned_of_once(caplog):
+    unconstrained = SimpleNamespace(sampling_params={})
+    for strict, warnings in [(False, 0), (True, 1), (True, 1)]:
+        http_request = SimpleNamespace(_json={"tools": [tool("order", strict=strict)]})
+        grammar_errors.with_fields_named(iter([]), unconstrained, http_request)
+        assert caplog.text.count("not held to the schema") == warnings
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("fields", "message"),
@@ -270,6 +280,7 @@ def test_a_strict_tool_that_may_be_called_gives_a_record_too(speculating, chat):
         ({"response_format": response_format(BAD_SCHEMA)}, "response_format gives a grammar that does not compile"),
         ({"tools": [tool("order", BAD_SCHEMA, strict=True)], "tool_choice": "required"}, "tool_choice gives a grammar"),
         ({"response_format": {"type": "json_object"}, "extra_body": {"min_tokens": 2}}, "response_format cannot be"),
+        ({"response_format": {"type": "json_object"}, "extra_body": {"regex": "a"}}, "several: see response_format"),
     ],
 )
 def test_an_error_names_what_the_caller_sent(chat, fields, message, stream):

@@ -38,6 +38,8 @@ def generate(served, request):
         (body({"temperature": 1e39}), "temperature"),
         (body({"is_normalized": True}), "is_normalized"),
         (body({"temprature": 0.5}), "temprature"),
+        (body({"custom_params": {"samebits_no_draft": True}}), "unknown flag samebits_no_draft"),
+        (body({"custom_params": {"samebits_kept_sets": "false"}}), "samebits_kept_sets must be true or false"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
