@@ -6,6 +6,7 @@ loaded adapter by a `lora_id` of its own making, and the base model by None.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,22 +14,26 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 from cachetools import LRUCache
+from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_lora_variant, get_is_capture_mode
+from sglang.srt.runtime_context import get_parallel
 
 from samebits import adapters
 from samebits.adapters.adapter import Adapter
 from samebits.adapters.file import DIGEST
+from samebits.adapters.full_weights import FullWeights
 from samebits.adapters.lora import padded_rank
 from samebits.batch import Lora, MixedLora
 from samebits.errors import InvalidInputError, SamebitsError, UnsupportedError
 from samebits.kernels.interface import LoraSlots
 from samebits.kernels.records import LoraTerm
 from samebits.program import Program
+from samebits.sglang_plugin import SPOOL, relay
+from samebits.sglang_plugin.shards import own_shard
 from samebits.sglang_plugin.versions import Versions
 
 if TYPE_CHECKING:
-    from sglang.srt.lora.lora_registry import LoRARef
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 _MAX_BATCH_REQUESTS = 1 << 16
@@ -43,6 +48,10 @@ class ServedModel(Protocol):
 
     program: Program
     adapters: AdapterSlots | None
+
+
+def _fields_of(ref: LoRARef) -> dict[str, object]:
+    return {name: getattr(ref, name) for name in ("lora_id", "lora_name", "lora_path", "pinned")}
 
 
 class AdapterSlots:
@@ -90,14 +99,14 @@ class AdapterSlots:
         self._request_slots = torch.zeros(_MAX_BATCH_REQUESTS, dtype=torch.int32, device=self._program.kernels.device)
 
         base_model.adapters = self
-        for ref in lora_paths or ():
-            self._load(ref)
+        for fields in relay.from_first_rank([_fields_of(ref) for ref in lora_paths or ()]):
+            self._load(LoRARef(**fields))
 
     def load_lora_adapter(self, ref: LoRARef) -> LoRAUpdateOutput:
         """Load an adapter from its file or folder. A refusal is an answer, since an exception would end the server."""
         try:
             self._load(ref)
-        except (SamebitsError, torch.OutOfMemoryError) as error:
+        except (SamebitsError, OSError, torch.OutOfMemoryError) as error:
             return self._update_output(error=str(error))
         return self._update_output()
 
@@ -171,7 +180,8 @@ class AdapterSlots:
     init_decode_cuda_graph_batch_info = _do_nothing
 
     def _load(self, ref: LoRARef) -> None:
-        loaded = adapters.read(Path(ref.lora_path), self._program)
+        with relay.on_this_machine(Path(ref.lora_path)) as path:
+            loaded = adapters.read(path, self._program)
         rank = max(loaded.ranks.values()) if isinstance(loaded, Adapter) else 0
         if rank > self._max_rank:
             raise UnsupportedError(f"the adapter's rank is {rank}, over the sampler's --max-lora-rank {self._max_rank}")
@@ -181,13 +191,18 @@ class AdapterSlots:
         if isinstance(loaded, Adapter):
             self._lora_terms[ref.lora_id] = loaded.matmuls(self._program.model, self._program.kernels.device)
         else:
-            self._versions.add(ref.lora_id, loaded)
+            self._versions.add(ref.lora_id, self._part_to_keep(loaded))
             self._lora_terms[ref.lora_id] = {}
         if rank > _USUAL_MAX_RANK:
             self._high_rank_ids.add(ref.lora_id)
         self._wait_for_device()  # the model runs on another stream
         self.digests[ref.lora_id] = loaded.digest
         self.lora_refs[ref.lora_id] = ref
+
+    def _part_to_keep(self, weights: FullWeights) -> FullWeights:
+        if get_parallel().tp_size == 1:
+            return weights
+        return own_shard(weights, self._program.model, folder=Path(os.environ[SPOOL]))
 
     def _update_output(self, error: str = "") -> LoRAUpdateOutput:
         paths_by_name = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}

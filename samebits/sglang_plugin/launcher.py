@@ -13,7 +13,10 @@ from samebits.runtime.hub import has_tokenizer, model_folder
 from samebits.runtime.network import check_port, require_loopback
 from samebits.runtime.processes import Child, exit_on_signals
 from samebits.sglang_plugin import ADMIN_KEY, ALLOW_UNAUTHENTICATED, API_KEY, LEGACY_WEIGHTS, SPOOL, SWITCH, setup
+from samebits.sglang_plugin.machines import Machines, network_environment
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
+
+_CACHED_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # SGLang's start is several times slower without it
 
 
 def _adapter_flags(adapters: Sequence[str]) -> list[str]:
@@ -51,7 +54,7 @@ def environment(scratch: str) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "SGLANG_HOST_IP": "127.0.0.1",
-        "PYTHONDONTWRITEBYTECODE": "",  # SGLang's start is several times slower without cached bytecode
+        **_CACHED_BYTECODE,
     }
 
 
@@ -78,7 +81,10 @@ def serve(
     if not has_key and not allow_unauthenticated:
         require_loopback(host, remedy="--api-key")
     check_port(host, port)
-    adapter_flags = _adapter_flags(adapters)  # checked before the model's download
+    # These are checked before the model's download. The first machine sends its adapters to the others.
+    machines = Machines.from_flags(flags)
+    adapter_flags = _adapter_flags(adapters) if machines.index == 0 else []
+    network = network_environment(machines.rendezvous) if machines.count > 1 else None
     arguments = [*_model_flags(model), "--host", host, "--port", str(port), *adapter_flags, *flags]
 
     exit_on_signals()
@@ -86,7 +92,7 @@ def serve(
         spool = Path(scratch, "adapters")
         spool.mkdir()
         env = {
-            **environment(scratch),
+            **(network | _CACHED_BYTECODE if network else environment(scratch)),
             SWITCH: "1",
             SPOOL: str(spool),
             API_KEY: api_key or "",

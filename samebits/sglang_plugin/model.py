@@ -29,7 +29,7 @@ from samebits.parallel import tensor
 from samebits.program import Program
 from samebits.sampler.digests import Digests, row_digests
 from samebits.sampler.protocol import DIGESTS
-from samebits.sglang_plugin import LEGACY_WEIGHTS, notes
+from samebits.sglang_plugin import LEGACY_WEIGHTS, notes, relay
 from samebits.sglang_plugin.adapters import AdapterSlots
 from samebits.sglang_plugin.prompt_logprobs import PromptScorer
 from samebits.sglang_plugin.refusals import check_flags
@@ -65,6 +65,7 @@ class ExactModel(nn.Module):
     ) -> None:
         super().__init__()
         check_flags(get_server_args())
+        relay.check_machines_agree()
         self.config = config  # SGLang reads it
         with torch.device("cpu"):  # SGLang builds a model with its own device as torch's default
             self.program = Program(

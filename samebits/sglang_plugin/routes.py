@@ -9,7 +9,9 @@ import asyncio
 import importlib.util
 import os
 import tempfile
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -55,6 +57,14 @@ def _bad_request(message: str) -> Response:
     return JSONResponse({"error": {"message": message}}, status_code=HTTPStatus.BAD_REQUEST)
 
 
+@asynccontextmanager
+async def _temporary_file(folder: Path) -> AsyncIterator[IO[bytes]]:
+    """Yield a new file, and then delete it in a thread, since that takes seconds if it is large."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        yield file
+        await asyncio.to_thread(file.close)
+
+
 async def _receive(request: Request, file: IO[bytes]) -> None:
     """Write a request's body to a file. A thread writes each chunk while the next ones arrive."""
     with ThreadPoolExecutor(max_workers=1) as writer:
@@ -67,12 +77,15 @@ async def _receive(request: Request, file: IO[bytes]) -> None:
 class _AdapterRoute:
     """Loads, unloads and looks up adapters by digest. An upload goes to a file, which SGLang's scheduler then reads.
 
+    That file is deleted once each rank has taken its shard.
+
     At most `--max-host-loras` adapters are loaded: SGLang unloads the least recently used, and we forget them.
     """
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self._spool = Path(os.environ[SPOOL])
+        self._uploaded: set[str] = set()  # the digests that were loaded by this route
 
     async def handle(self, request: Request) -> Response:
         """Answer a PUT, a DELETE or a HEAD. Repeating one changes nothing."""
@@ -81,7 +94,7 @@ class _AdapterRoute:
             return _bad_request("an adapter's digest is 32 hexadecimal digits")
         manager: TokenizerManager = http_server._global_state.tokenizer_manager
 
-        with tempfile.NamedTemporaryFile(dir=self._spool) as upload:
+        async with _temporary_file(self._spool) as upload:
             await _receive(request, upload)  # before the lock, so that a slow sender blocks no one
             async with self._lock:
                 was_loaded = digest in manager.lora_registry.get_all_adapters()
@@ -90,7 +103,7 @@ class _AdapterRoute:
                     error = await self._load(manager, digest, upload=Path(upload.name))
                 elif request.method == "DELETE" and was_loaded:
                     error = await self._unload(manager, digest)
-                await self._forget_unloaded(manager)
+                self._forget_unloaded(manager)
         if request.method == "HEAD":
             return Response(status_code=HTTPStatus.OK if was_loaded else HTTPStatus.NOT_FOUND)
         if error:
@@ -99,23 +112,21 @@ class _AdapterRoute:
 
     async def _load(self, manager: TokenizerManager, digest: str, upload: Path) -> str:
         """Return the scheduler's reason for refusing the adapter, if it has one."""
-        path = self._spool / digest
-        path.unlink(missing_ok=True)
-        path.hardlink_to(upload)
-        result = await manager.load_lora_adapter(LoadLoRAAdapterReqInput(lora_name=digest, lora_path=str(path)))
+        self._uploaded.add(digest)
+        result = await manager.load_lora_adapter(LoadLoRAAdapterReqInput(lora_name=digest, lora_path=str(upload)))
+        if digest in manager.pending_lora_unloads:  # only some ranks took it, and SGLang would refuse it from now on
+            await self._unload(manager, digest)
         return result.error_message
 
     async def _unload(self, manager: TokenizerManager, digest: str) -> str:
         result = await manager.unload_lora_adapter(UnloadLoRAAdapterReqInput(lora_name=digest))
         return result.error_message
 
-    async def _forget_unloaded(self, manager: TokenizerManager) -> None:
-        """Delete the files of unloaded adapters, and SGLang's notes of them, from which it would load them again."""
-        loaded = manager.lora_registry.get_all_adapters()
-        for path in self._spool.iterdir():
-            if DIGEST.fullmatch(path.name) and path.name not in loaded:  # Other names are uploads under way.
-                manager.lora_ref_cache.pop(path.name, None)
-                await asyncio.to_thread(path.unlink)
+    def _forget_unloaded(self, manager: TokenizerManager) -> None:
+        """Delete SGLang's notes of unloaded adapters, from which it would try to load them again."""
+        for digest in self._uploaded.difference(manager.lora_registry.get_all_adapters()):
+            manager.lora_ref_cache.pop(digest, None)
+            self._uploaded.remove(digest)
 
 
 async def _refuse(request: Request) -> Response:

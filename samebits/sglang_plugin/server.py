@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
-from samebits.errors import reported
+from samebits.errors import InvalidInputError, reported
 from samebits.runtime.devices import resolve_device
 from samebits.runtime.network import require_loopback
 from samebits.runtime.processes import share_cores
@@ -31,6 +31,7 @@ from samebits.sglang_plugin import (
     forking,
     stand_ins,
 )
+from samebits.sglang_plugin.machines import Machines
 from samebits.sglang_plugin.speculation import flags as speculation_flags
 
 if TYPE_CHECKING:
@@ -157,6 +158,12 @@ def _checked_server_args(arguments: list[str]) -> ServerArgs:
         mtp.checked_files(checkpoint)
     server_args = prepare_server_args(_flags_for_model(model, arguments) + arguments)
     check_flags(server_args)
+    if server_args.nnodes != Machines.from_flags(arguments).count:  # then the launcher has set up another network
+        raise InvalidInputError("write --nnodes in full, and on the command line")
+    if server_args.tp_size % server_args.nnodes:
+        raise InvalidInputError(
+            f"--tp-size counts all machines' ranks, so --nnodes {server_args.nnodes} must divide it"
+        )
     if not server_args.api_key and not os.environ.get(ALLOW_UNAUTHENTICATED):
         require_loopback(server_args.host, remedy="--api-key")
     check_tensor_parallelism(model, server_args.tp_size)
@@ -186,7 +193,7 @@ def _run_with_plugin(arguments: list[str]) -> None:
     with forking.without_thread_pool():  # building the model may read tensors
         server_args = _checked_server_args(arguments)
     if server_args.device == "cpu" and server_args.tp_size > 1:
-        _bind_ranks_to_cores(server_args.tp_size)
+        _bind_ranks_to_cores(server_args.tp_size // server_args.nnodes)
     add_routes()
     run_server(server_args)
 

@@ -101,7 +101,7 @@ def pod_of(name, workload):
     }
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.parametrize("overlay", [full(name) if name == "multi-node-sampler" else name for name in OVERLAYS])
 def test_the_api_server_admits_each_overlay_at_the_restricted_level(kubectl, overlay):
     kubectl("apply", "--dry-run=server", "--validate=strict", "-k", K8S / "overlays" / overlay)
     found = workloads(build(K8S / "overlays" / overlay))

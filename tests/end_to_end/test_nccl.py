@@ -1,13 +1,14 @@
-"""The trainer's layouts on real NCCL ranks, which all share one GPU."""
+"""The trainer's layouts and a tensor-parallel sampler on real NCCL ranks, which all share one GPU."""
 
 import os
 
 import pytest
 
+from samebits.runtime.processes import free_port
 from samebits.testing.stack import Stack, wait_for
 from samebits.testing.synthetic import write_adapter, write_checkpoint
-from samebits_client import ServiceClient
-from tests.support import tiny
+from samebits_client import ParityClient, ServiceClient
+from tests.support import scenario, tiny
 from tests.support.assertions import assert_close, assert_same_outputs, assert_same_tensors
 from tests.support.data import rich
 from tests.support.marks import full
@@ -19,10 +20,13 @@ from tests.trainer_service.test_any_ranks import BUDGET, assert_same_outcomes
 pytestmark = pytest.mark.gpu
 
 
-def start(stack, model, layout=""):
+def sharing_the_gpu():
     folders = [str(SUPPORT / "one_gpu"), os.environ.get("PYTHONPATH")]
-    env = {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
-    server = stack.start("trainer", model, "--device", "cuda", *BUDGET, *layout.split(), env=env)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
+def start(stack, model, layout=""):
+    server = stack.start("trainer", model, "--device", "cuda", *BUDGET, *layout.split(), env=sharing_the_gpu())
     wait_for(server)
     return server
 
@@ -67,3 +71,23 @@ def test_other_layouts_have_one_ranks_logprobs_and_its_checkpoints(mixture, lone
 
         assert_a_checkpoint_moves(on_spread, source=spread, target=lone)
         assert_a_checkpoint_moves(on_lone, source=lone, target=spread)
+
+
+def test_a_sampler_on_two_ranks_has_the_trainers_bits_under_cuda_graphs(mixture, tmp_path):
+    """SGLang gives each rank of a machine its own GPU. So the ranks pose as two machines, which meet in a file."""
+    env = sharing_the_gpu() | {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tmp_path}/rendezvous",
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the ranks measure one GPU's free memory at different times
+    }
+    flags = ["--device", "cuda", "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"]
+    flags += tiny.sampler_flags()
+    adapter = write_adapter(tmp_path / "adapter", mixture, rank=4)
+    with Stack() as stack:
+        first, second = (stack.start("sampler", mixture, "--", *flags, "--node-rank", node, env=env) for node in (0, 1))
+        trainer = stack.start("trainer", mixture, "--device", "cuda", "--sampler", first.url)
+        parity = stack.start("parity", mixture, "--device", "cuda")
+        wait_for(first, trainer, parity, tick=lambda _: second.is_ready())  # which raises if it has ended
+
+        service = ServiceClient(trainer.address)
+        assert scenario.run(service, ParityClient(parity.address), [adapter], chunk=64, steps=2) > 1000
+        assert "cuda graph: True" in first.log.read_text()
