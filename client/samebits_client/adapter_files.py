@@ -1,6 +1,8 @@
 """The names of a PEFT adapter's files, and files as the streams of chunks in which gRPC carries them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from pathlib import Path
 
 from samebits_client.v1.types_pb2 import FileChunk
 
@@ -9,7 +11,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _CHUNK_BYTES = 1 << 20
 
 
-def to_chunks(files: Mapping[str, bytes]) -> Iterator[FileChunk]:
+def to_chunks(files: Mapping[str, bytes | memoryview]) -> Iterator[FileChunk]:
     """Cut files into chunks that each fit in one gRPC message.
 
     Args:
@@ -20,7 +22,7 @@ def to_chunks(files: Mapping[str, bytes]) -> Iterator[FileChunk]:
     """
     for name, data in files.items():
         for start in range(0, max(len(data), 1), _CHUNK_BYTES):
-            yield FileChunk(name=name, data=data[start : start + _CHUNK_BYTES])
+            yield FileChunk(name=name, data=bytes(data[start : start + _CHUNK_BYTES]))
 
 
 def from_chunks(chunks: Iterable[FileChunk]) -> dict[str, bytes]:
@@ -36,3 +38,15 @@ def from_chunks(chunks: Iterable[FileChunk]) -> dict[str, bytes]:
     for chunk in chunks:
         pieces_by_file.setdefault(chunk.name, []).append(chunk.data)
     return {name: b"".join(pieces) for name, pieces in pieces_by_file.items()}
+
+
+def write_chunks(chunks: Iterable[FileChunk], folder: Path) -> None:
+    """Write files as their chunks arrive.
+
+    Args:
+        chunks: The chunks, file after file.
+        folder: An existing folder. Whatever the chunks are named, nothing is written outside it.
+    """
+    for name, of_file in groupby(chunks, key=lambda chunk: chunk.name):
+        with (folder / Path(name).name).open("wb") as file:
+            file.writelines(chunk.data for chunk in of_file)

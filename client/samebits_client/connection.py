@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, from_chunks, to_chunks
+from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, from_chunks, to_chunks, write_chunks
 from samebits_client.channel import Tls, open_channel
 from samebits_client.errors import (
     REQUEST_ID_KEY,
@@ -225,6 +225,39 @@ class Connection:
         request = model_pb2.DownloadAdapterRequest(adapter_digest=adapter_digest)
         return self._download(self._model_stub.DownloadAdapter, request, Path(folder))
 
+    def download_model(self, adapter_digest: str, folder: str | Path, *, max_shard_bytes: int | None = None) -> Path:
+        """Write the model under an adapter, or under full weights, as a Hugging Face checkpoint.
+
+        Args:
+            adapter_digest: Their digest, or `""` for the base model.
+            folder: A new or empty folder. It gets its files only once all have arrived.
+            max_shard_bytes: The size of a weights file, unless one tensor is larger. The default is 5 GB.
+
+        Returns:
+            The folder.
+
+        Raises:
+            FileExistsError: If the folder is not empty.
+            ValueError: If `max_shard_bytes` is not positive.
+            ServiceError: `NOT_FOUND` if the server does not hold that adapter.
+        """
+        if max_shard_bytes is not None and max_shard_bytes < 1:
+            raise ValueError(f"max_shard_bytes must be positive, not {max_shard_bytes}")
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise FileExistsError(f"{folder} is not empty, and its files could be taken for the model's")
+
+        def receive_files(request: model_pb2.DownloadModelRequest) -> None:
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+                write_chunks((reply.chunk for reply in self._model_stub.DownloadModel(request)), Path(partial))
+                for file in list(Path(partial).iterdir()):
+                    file.rename(folder / file.name)
+
+        request = model_pb2.DownloadModelRequest(adapter_digest=adapter_digest, max_shard_bytes=max_shard_bytes)
+        self.call(receive_files, request)
+        return folder
+
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """Fetch the base model's tokenizer from the server, once. This needs transformers, but not torch.
 
@@ -263,6 +296,9 @@ class Connection:
 
     download_adapter_async = threaded(download_adapter)
     """`download_adapter` as a coroutine, with the same arguments and result."""
+
+    download_model_async = threaded(download_model)
+    """`download_model` as a coroutine, with the same arguments and result."""
 
     def close(self) -> None:
         """Close the channel, and end the calls that are under way. Sessions stay open on the server."""

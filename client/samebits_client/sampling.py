@@ -223,6 +223,24 @@ class SamplingClient:
         """
         return self._connection.download_adapter(self.adapter_digest, folder)
 
+    def download_model(self, folder: str | Path, *, max_shard_bytes: int | None = None) -> Path:
+        """Write this client's policy as a Hugging Face checkpoint in bf16, with its config and tokenizer.
+
+        Full weights keep their logprobs' bits. A LoRA adapter is merged into the base weights, which rounds.
+
+        Args:
+            folder: A new or empty folder.
+            max_shard_bytes: The size of a weights file, unless one tensor is larger. The default is 5 GB.
+
+        Returns:
+            The folder.
+
+        Raises:
+            FileExistsError: If the folder is not empty.
+            ServiceError: `NOT_FOUND` if the trainer no longer holds the adapter.
+        """
+        return self._connection.download_model(self.adapter_digest, folder, max_shard_bytes=max_shard_bytes)
+
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """Fetch the base model's tokenizer from the trainer, once. This needs transformers, but not torch.
 
@@ -248,6 +266,9 @@ class SamplingClient:
 
     download_async = threaded(download)
     """`download` as a coroutine, with the same arguments and result."""
+
+    download_model_async = threaded(download_model)
+    """`download_model` as a coroutine, with the same arguments and result."""
 
 
 def _tokens_of(prompt: ModelInput) -> Sequence[int]:

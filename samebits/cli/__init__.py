@@ -7,11 +7,12 @@ The library may not import the services, so each adds its own commands through t
 import os
 import sys
 from importlib.metadata import entry_points, version
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from samebits.errors import reported
+from samebits.errors import InvalidInputError, reported
 from samebits.runtime.logs import log_to_stderr
 from samebits.runtime.options import (
     AllowUnauthenticated,
@@ -23,7 +24,7 @@ from samebits.runtime.options import (
     SamplerKey,
     add_serve,
 )
-from samebits_client import ServiceError
+from samebits_client import ServiceClient, ServiceError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 sampler = typer.Typer(no_args_is_help=True, help="SGLang, running the exact program.")
@@ -109,6 +110,26 @@ def run_demo(
     from samebits.cli.demo import run
 
     raise typer.Exit(run(model, steps))
+
+
+@app.command("download-model")
+def run_download_model(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    trainer: Annotated[str, typer.Option(metavar="HOST:PORT", help="The trainer.")] = "127.0.0.1:50051",
+    export: Annotated[str | None, typer.Option(metavar="PATH", help="A named export's samebits:// path.")] = None,
+    adapter_digest: Annotated[str | None, typer.Option(help="An adapter's digest, or that of full weights.")] = None,
+    max_shard_bytes: Annotated[int | None, typer.Option(min=1, help="The size of a file; by default 5 GB.")] = None,
+) -> None:
+    """Write a trained policy as a Hugging Face checkpoint. LoRA is merged in, which rounds."""
+    if bool(export) == bool(adapter_digest):
+        raise InvalidInputError("give either --export or --adapter-digest")
+    try:
+        service = ServiceClient(trainer, retry_seconds=5)
+    except ValueError as error:
+        raise InvalidInputError(f"the SAMEBITS_CLIENT_ variables: {error}") from error
+    with service:
+        policy = service.create_sampling_client(model_path=export or None, adapter_digest=adapter_digest or "")
+        print(f"The model is in {policy.download_model(folder, max_shard_bytes=max_shard_bytes)}")
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 
 from samebits import adapters
+from samebits.adapters.model_files import DEFAULT_SHARD_BYTES, model_files
 from samebits.errors import ExhaustedError, InvalidInputError, NotFoundError
 from samebits.program import Program
 from samebits.runtime.hub import TOKENIZER_FILES, has_tokenizer
@@ -77,6 +78,18 @@ class ModelService:
         files = await asyncio.to_thread(self._store().peft_files, request.adapter_digest)
         for chunk in to_chunks(files):
             yield pb.DownloadAdapterResponse(chunk=chunk)
+
+    async def DownloadModel(
+        self, request: pb.DownloadModelRequest, context: object
+    ) -> AsyncIterator[pb.DownloadModelResponse]:
+        """Stream the model under a stored adapter, or under none, as a Hugging Face checkpoint."""
+        version = None
+        if request.adapter_digest:
+            version = await asyncio.to_thread(self._store().get, request.adapter_digest)
+        parts = model_files(self._program, version, shard_bytes=request.max_shard_bytes or DEFAULT_SHARD_BYTES)
+        while part := await asyncio.to_thread(next, parts, None):
+            for chunk in to_chunks({part.name: part.data}):
+                yield pb.DownloadModelResponse(chunk=chunk)
 
     def _store_adapter(self, chunks: list[FileChunk]) -> str:
         files = from_chunks(chunks)

@@ -124,6 +124,7 @@ def valid_requests(client, rollout, adapter_folder, loss):
         "ComputeLogprobs": [{"adapter_digest": digest, "tokens": [4, 5, 6]}],
         "UploadAdapter": [{"chunk": file} for file in files],
         "DownloadAdapter": [{"adapter_digest": digest}],
+        "DownloadModel": [{"adapter_digest": digest, "max_shard_bytes": 100000}],
         "Replay": [{"rollouts": [rollout.to_proto()]}],
         "Gate": [{"probes": ["top-p"], "read_only": True}],
     }

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from samebits_client.v1 import types_pb2 as samebits_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17samebits/v1/model.proto\x12\x0bsamebits.v1\x1a\x17samebits/v1/types.proto\"\x11\n\x0fGetModelRequest\"\xb5\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x18.samebits.v1.Fingerprint\x12\x17\n\x0fvocabulary_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\r\n\x05sites\x18\x05 \x03(\t\x12\x12\n\ncomponents\x18\x06 \x03(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x07 \x03(\t\"\x15\n\x13GetTokenizerRequest\"=\n\x14GetTokenizerResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"=\n\x14UploadAdapterRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"/\n\x15UploadAdapterResponse\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"0\n\x16\x44ownloadAdapterRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"@\n\x17\x44ownloadAdapterResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk2\xe8\x02\n\x0cModelService\x12G\n\x08GetModel\x12\x1c.samebits.v1.GetModelRequest\x1a\x1d.samebits.v1.GetModelResponse\x12U\n\x0cGetTokenizer\x12 .samebits.v1.GetTokenizerRequest\x1a!.samebits.v1.GetTokenizerResponse0\x01\x12X\n\rUploadAdapter\x12!.samebits.v1.UploadAdapterRequest\x1a\".samebits.v1.UploadAdapterResponse(\x01\x12^\n\x0f\x44ownloadAdapter\x12#.samebits.v1.DownloadAdapterRequest\x1a$.samebits.v1.DownloadAdapterResponse0\x01\x42\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17samebits/v1/model.proto\x12\x0bsamebits.v1\x1a\x17samebits/v1/types.proto\"\x11\n\x0fGetModelRequest\"\xb5\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x18.samebits.v1.Fingerprint\x12\x17\n\x0fvocabulary_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\r\n\x05sites\x18\x05 \x03(\t\x12\x12\n\ncomponents\x18\x06 \x03(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x07 \x03(\t\"\x15\n\x13GetTokenizerRequest\"=\n\x14GetTokenizerResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"=\n\x14UploadAdapterRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"/\n\x15UploadAdapterResponse\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"0\n\x16\x44ownloadAdapterRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\"@\n\x17\x44ownloadAdapterResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk\"G\n\x14\x44ownloadModelRequest\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x01 \x01(\t\x12\x17\n\x0fmax_shard_bytes\x18\x02 \x01(\x04\">\n\x15\x44ownloadModelResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x16.samebits.v1.FileChunk2\xc2\x03\n\x0cModelService\x12G\n\x08GetModel\x12\x1c.samebits.v1.GetModelRequest\x1a\x1d.samebits.v1.GetModelResponse\x12U\n\x0cGetTokenizer\x12 .samebits.v1.GetTokenizerRequest\x1a!.samebits.v1.GetTokenizerResponse0\x01\x12X\n\rUploadAdapter\x12!.samebits.v1.UploadAdapterRequest\x1a\".samebits.v1.UploadAdapterResponse(\x01\x12^\n\x0f\x44ownloadAdapter\x12#.samebits.v1.DownloadAdapterRequest\x1a$.samebits.v1.DownloadAdapterResponse0\x01\x12X\n\rDownloadModel\x12!.samebits.v1.DownloadModelRequest\x1a\".samebits.v1.DownloadModelResponse0\x01\x42\x1aP\x01Z\x16samebits/v1;samebitsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,6 +49,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DOWNLOADADAPTERREQUEST']._serialized_end=514
   _globals['_DOWNLOADADAPTERRESPONSE']._serialized_start=516
   _globals['_DOWNLOADADAPTERRESPONSE']._serialized_end=580
-  _globals['_MODELSERVICE']._serialized_start=583
-  _globals['_MODELSERVICE']._serialized_end=943
+  _globals['_DOWNLOADMODELREQUEST']._serialized_start=582
+  _globals['_DOWNLOADMODELREQUEST']._serialized_end=653
+  _globals['_DOWNLOADMODELRESPONSE']._serialized_start=655
+  _globals['_DOWNLOADMODELRESPONSE']._serialized_end=717
+  _globals['_MODELSERVICE']._serialized_start=720
+  _globals['_MODELSERVICE']._serialized_end=1170
 # @@protoc_insertion_point(module_scope)

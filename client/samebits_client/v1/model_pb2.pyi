@@ -54,7 +54,7 @@ class GetModelResponse(google.protobuf.message.Message):
 
     @property
     def components(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What a full-parameter session can train."""
+        """What a full-parameter session can train by name. It can also train "all", which is not listed."""
 
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -188,3 +188,46 @@ class DownloadAdapterResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["chunk", b"chunk"]) -> None: ...
 
 global___DownloadAdapterResponse = DownloadAdapterResponse
+
+@typing.final
+class DownloadModelRequest(google.protobuf.message.Message):
+    """Names a version of the policy."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADAPTER_DIGEST_FIELD_NUMBER: builtins.int
+    MAX_SHARD_BYTES_FIELD_NUMBER: builtins.int
+    adapter_digest: builtins.str
+    """The digest of an adapter or of full weights. Empty means the base model."""
+    max_shard_bytes: builtins.int
+    """The most bytes of tensors in one file, unless a single tensor is larger. 0 means 5 GB."""
+    def __init__(
+        self,
+        *,
+        adapter_digest: builtins.str = ...,
+        max_shard_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digest", b"adapter_digest", "max_shard_bytes", b"max_shard_bytes"]) -> None: ...
+
+global___DownloadModelRequest = DownloadModelRequest
+
+@typing.final
+class DownloadModelResponse(google.protobuf.message.Message):
+    """A piece of a checkpoint. The files come one after the other."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHUNK_FIELD_NUMBER: builtins.int
+    @property
+    def chunk(self) -> samebits_client.v1.types_pb2.FileChunk:
+        """The piece."""
+
+    def __init__(
+        self,
+        *,
+        chunk: samebits_client.v1.types_pb2.FileChunk | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk"]) -> None: ...
+
+global___DownloadModelResponse = DownloadModelResponse

@@ -55,6 +55,11 @@ class ModelServiceStub(object):
                 request_serializer=samebits_dot_v1_dot_model__pb2.DownloadAdapterRequest.SerializeToString,
                 response_deserializer=samebits_dot_v1_dot_model__pb2.DownloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.DownloadModel = channel.unary_stream(
+                '/samebits.v1.ModelService/DownloadModel',
+                request_serializer=samebits_dot_v1_dot_model__pb2.DownloadModelRequest.SerializeToString,
+                response_deserializer=samebits_dot_v1_dot_model__pb2.DownloadModelResponse.FromString,
+                _registered_method=True)
 
 
 class ModelServiceServicer(object):
@@ -89,6 +94,14 @@ class ModelServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DownloadModel(self, request, context):
+        """Streams a Hugging Face checkpoint in bf16, with its config and tokenizer: the base model with an adapter merged in,
+        or with full weights in place. Merging rounds, and unties an adapted LM head from the embedding.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ModelServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +124,11 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     servicer.DownloadAdapter,
                     request_deserializer=samebits_dot_v1_dot_model__pb2.DownloadAdapterRequest.FromString,
                     response_serializer=samebits_dot_v1_dot_model__pb2.DownloadAdapterResponse.SerializeToString,
+            ),
+            'DownloadModel': grpc.unary_stream_rpc_method_handler(
+                    servicer.DownloadModel,
+                    request_deserializer=samebits_dot_v1_dot_model__pb2.DownloadModelRequest.FromString,
+                    response_serializer=samebits_dot_v1_dot_model__pb2.DownloadModelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +240,33 @@ class ModelService(object):
             '/samebits.v1.ModelService/DownloadAdapter',
             samebits_dot_v1_dot_model__pb2.DownloadAdapterRequest.SerializeToString,
             samebits_dot_v1_dot_model__pb2.DownloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DownloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/samebits.v1.ModelService/DownloadModel',
+            samebits_dot_v1_dot_model__pb2.DownloadModelRequest.SerializeToString,
+            samebits_dot_v1_dot_model__pb2.DownloadModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,14 @@ class ModelServiceStub:
     ]
     """Streams an uploaded or published adapter as those two files."""
 
+    DownloadModel: grpc.UnaryStreamMultiCallable[
+        samebits_client.v1.model_pb2.DownloadModelRequest,
+        samebits_client.v1.model_pb2.DownloadModelResponse,
+    ]
+    """Streams a Hugging Face checkpoint in bf16, with its config and tokenizer: the base model with an adapter merged in,
+    or with full weights in place. Merging rounds, and unties an adapted LM head from the embedding.
+    """
+
 class ModelServiceAsyncStub:
     """The base model and its adapters. The trainer and the parity server both have this service."""
 
@@ -71,6 +79,14 @@ class ModelServiceAsyncStub:
         samebits_client.v1.model_pb2.DownloadAdapterResponse,
     ]
     """Streams an uploaded or published adapter as those two files."""
+
+    DownloadModel: grpc.aio.UnaryStreamMultiCallable[
+        samebits_client.v1.model_pb2.DownloadModelRequest,
+        samebits_client.v1.model_pb2.DownloadModelResponse,
+    ]
+    """Streams a Hugging Face checkpoint in bf16, with its config and tokenizer: the base model with an adapter merged in,
+    or with full weights in place. Merging rounds, and unties an adapted LM head from the embedding.
+    """
 
 class ModelServiceServicer(metaclass=abc.ABCMeta):
     """The base model and its adapters. The trainer and the parity server both have this service."""
@@ -106,5 +122,15 @@ class ModelServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[samebits_client.v1.model_pb2.DownloadAdapterResponse], collections.abc.AsyncIterator[samebits_client.v1.model_pb2.DownloadAdapterResponse]]:
         """Streams an uploaded or published adapter as those two files."""
+
+    @abc.abstractmethod
+    def DownloadModel(
+        self,
+        request: samebits_client.v1.model_pb2.DownloadModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[samebits_client.v1.model_pb2.DownloadModelResponse], collections.abc.AsyncIterator[samebits_client.v1.model_pb2.DownloadModelResponse]]:
+        """Streams a Hugging Face checkpoint in bf16, with its config and tokenizer: the base model with an adapter merged in,
+        or with full weights in place. Merging rounds, and unties an adapted LM head from the embedding.
+        """
 
 def add_ModelServiceServicer_to_server(servicer: ModelServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
