@@ -254,7 +254,7 @@ class Connection:
                 for file in list(Path(partial).iterdir()):
                     file.rename(folder / file.name)
 
-        request = model_pb2.DownloadModelRequest(adapter_digest=adapter_digest, max_shard_bytes=max_shard_bytes)
+        request = model_pb2.DownloadModelRequest(adapter_digest=adapter_digest, max_shard_bytes=max_shard_bytes or 0)
         self.call(receive_files, request)
         return folder
 

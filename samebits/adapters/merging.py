@@ -1,4 +1,4 @@
-"""A model's tensors with an adapter merged in, or with full weights in their place. Each is made a few rows at a time."""
+"""A model's tensors with an adapter merged in, or with full weights in their place, a few rows at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

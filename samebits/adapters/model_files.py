@@ -60,7 +60,7 @@ def model_files(program: Program, version: Version | None, *, shard_bytes: int) 
             yield FilePart(name, (checkpoint.folder / name).read_bytes())
 
     shards = _shards(tensors, shard_bytes)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         weight_map |= dict.fromkeys(shard, file)

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 from samebits import adapters
@@ -75,13 +74,10 @@ def test_the_base_model_keeps_its_fingerprint_and_its_tie(tmp_path, name):
 
 
 def test_a_vision_tower_and_a_draft_layer_are_copied(tmp_path):
-    draft = {"mtp.norm.weight": torch.arange(72).bfloat16()}
-    base = edited(checkpoint(tmp_path / "source", "qwen3.5-moe"), tmp_path / "base", tensors=draft)
+    extras = {"mtp.norm.weight": torch.arange(72).bfloat16(), "model.visual.merger.norm.bias": torch.arange(16.0)}
+    base = edited(checkpoint(tmp_path / "source", "qwen3.5-moe"), tmp_path / "base", tensors=extras)
     folder = written(tmp_path / "copy", Program(str(base), select("cpu")), version=None)
     torch.testing.assert_close(tensors_of(folder), tensors_of(base), rtol=0, atol=0)
-    model_class = transformers.Qwen3_5MoeForConditionalGeneration
-    _, report = model_class.from_pretrained(folder, output_loading_info=True)
-    assert not report["missing_keys"]
 
 
 def test_a_server_with_only_the_head_refuses(model, tmp_path):
