@@ -28,9 +28,10 @@ class MixedLora:
 
 
 class ReplacedWeights(dict[str, LoraTerm]):
-    """Full-parameter training: no LoRA terms, but other weights for some matmuls.
+    """Full-parameter training: no LoRA terms, but other values for some of the model's weights.
 
-    Both arguments are keyed by the matmul's name. The `leaves` collect the float32 gradients of the `matrices`.
+    Both arguments are keyed by the matmul's name, or for a bias or a `StoredTensor` by the tensor's. The `leaves`
+    collect the float32 gradients of the `matrices`.
     """
 
     def __init__(self, matrices: Mapping[str, Matrix], leaves: Mapping[str, Tensor] | None = None) -> None:

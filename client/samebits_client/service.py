@@ -127,20 +127,22 @@ class ServiceClient(Connection):
         base_model: str | None = None,
         *,
         components: Sequence[str] | None = None,
+        value_head: bool = False,
         loss_reduction: str = "token_mean",
         adapter_digest: str | None = None,
         name: str = "",
         user_metadata: Mapping[str, str] | None = None,
         idle_seconds: float | None = None,
     ) -> TrainingClient:
-        """Start a full-parameter session, which trains parts of the model whole, without LoRA.
+        """Start a full-parameter session, which trains the model or parts of it whole, without LoRA.
 
         No other session can be open beside it. The weights that it publishes are named and used as an adapter is.
 
         Args:
             base_model: If given, the name that the trainer's model must have.
-            components: What to train, of `"mlp"`, `"experts"` and `"router"`. The default is all that
-                `get_model_info` lists.
+            components: What to train: `["all"]` for the whole model, or some of `"mlp"`, `"experts"` and `"router"`.
+                The default is those of these three that the model has.
+            value_head: Adds a value head, which makes the session a critic.
             loss_reduction: `"token_mean"` or `"sum"`, as in `create_lora_training_client`.
             adapter_digest: Starts from these published weights, and takes their components.
             name: The session's name, as in `create_lora_training_client`.
@@ -160,7 +162,9 @@ class ServiceClient(Connection):
         components = _as_names(components)
         if not components:
             raise ValueError("a full-parameter session needs at least one component")
-        config = pb.SessionConfig(components=components, loss_reduction=_loss_reduction_to_proto(loss_reduction))
+        config = pb.SessionConfig(
+            components=components, value_head=value_head, loss_reduction=_loss_reduction_to_proto(loss_reduction)
+        )
         details = pb.SessionDetails(name=name, metadata=user_metadata, idle_seconds=idle_seconds)
         return self._create_session(_new_session_request(config, adapter_digest, details))
 

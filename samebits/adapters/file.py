@@ -15,7 +15,8 @@ from samebits.errors import InvalidInputError, UnsupportedError
 
 DIGEST = re.compile("[0-9a-f]{32}")  # the form of an adapter's name
 
-# Version 2 adds ranks and alphas for single modules, and LoRA on routers. A file has the oldest version that holds it.
+# Version 2 adds ranks and alphas for single modules, LoRA on routers, and the component "all".
+# A file has the oldest version that holds it.
 _READABLE_VERSIONS = ("1", "2")
 _HEADER_LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 _TYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.float8_e4m3fn: "F8_E4M3"}

@@ -18,7 +18,7 @@ from samebits.batch import ReplacedWeights
 from samebits.errors import InvalidInputError
 from samebits.kernels.quantised import Matrix, Quantised
 from samebits.loading.checkpoint import json_digest
-from samebits.loading.digests import in_threads, tensor_digest
+from samebits.loading.digests import in_threads, matrix_digest
 from samebits.loading.tensor_files import SCALES
 from samebits.models import components
 from samebits.models.base import LanguageModel
@@ -57,7 +57,7 @@ class FullWeights:
     @cached_property
     def digest(self) -> str:
         """Names the values, as an adapter's digest does."""
-        tensor_digests = in_threads(lambda name: tensor_digest(self.matrices[name]), self.matrices)
+        tensor_digests = in_threads(lambda name: matrix_digest(self.matrices[name]), self.matrices)
         return full_weights_digest(tensor_digests)
 
     def config(self, base_model: str) -> str:
@@ -80,19 +80,20 @@ class FullWeights:
             name: tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
             for name, tensor in flattened(self.matrices).items()
         }
-        return packed(tensors, self.config(base_model))
+        version = 2 if components.ALL in self.components else 1
+        return packed(tensors, self.config(base_model), version=version)
 
     def read(self, name: str, part: tuple[slice, ...]) -> Matrix:
         """Return part of a matrix. With this, a layer fills its weight as it would from a checkpoint."""
         return self.matrices[name][part]
 
     def matmuls(self, model: LanguageModel, device: torch.device) -> ReplacedWeights:
-        """Return the weight of each replaced matmul, for the layers, experts and outputs that this rank holds."""
+        """Return each replaced weight, for the layers, experts and outputs that this rank holds."""
         matrices = {}
-        for layer in components.layers(model, self.components):
-            matrix = layer.blank(device)
-            layer.fill("weight", matrix, self.read)
-            matrices[layer.name] = matrix
+        for weight in components.weights(model, self.components):
+            matrix = weight.blank(device)
+            weight.fill(matrix, self.read)
+            matrices[weight.name] = matrix
         return ReplacedWeights(matrices)
 
     def message(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -155,7 +156,7 @@ def _expected_tensors(chosen: Collection[str], program: Program) -> dict[str, _T
             expected[name] = (torch.float8_e4m3fn, list(held.shape))
             expected[name + SCALES] = (held.encoding.scales, [*rows, math.ceil(columns / held.encoding.width)])
         else:
-            expected[name] = (torch.bfloat16, list(held.shape))
+            expected[name] = (held.dtype, list(held.shape))
     return expected
 
 

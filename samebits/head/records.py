@@ -1,5 +1,6 @@
 """What the LM head is given, and what it answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -19,6 +20,12 @@ class Head:
     weight: Tensor  # [tokens, hidden]
     lora: LoraTerm | None = None
     contract: Contract = field(default_factory=Contract)
+    leaf: Tensor | None = None  # collects the gradient of `weight`, if that is trained
+
+    @property
+    def leaves(self) -> Sequence[Tensor]:
+        """The leaves of whatever is trained: the weight, the LoRA term, or nothing."""
+        return ops.leaves(self.lora) if self.leaf is None else [self.leaf]
 
     def logits(self, kernels: Kernels, hidden: Tensor) -> AffineOutput:
         """Return the logits [rows, tokens], rounded as the contract says and widened to float32."""

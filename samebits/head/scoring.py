@@ -54,7 +54,7 @@ def score(kernels: Kernels, hidden: Tensor, head: Head, query: Query, shards: Sh
         support_sizes=support_sizes,
         width=max(widths),
     )
-    outputs = _Score.apply(hidden, softmax, head, query, *ops.leaves(head.lora))
+    outputs = _Score.apply(hidden, softmax, head, query, *head.leaves)
     logprobs, plain, divergence, alternatives, entropy, drawn = outputs
     if width < max(widths):
         alternatives = alternatives[:, :width]
@@ -388,7 +388,7 @@ class _Score(Function):
             grad_alternatives = head.contract.temper_backward(grad_alternatives.T, scorer.query.sampling).T
 
         grad_hidden = torch.empty_like(hidden, dtype=head.contract.gradient) if ctx.needs_input_grad[0] else None
-        grad_leaves = [leaf.new_zeros(leaf.shape) for leaf in ops.leaves(head.lora)]
+        grad_leaves = [leaf.new_zeros(leaf.shape) for leaf in head.leaves]
         for rows, distribution in ctx.distributions:
             logits, lora_hidden = head.logits(kernels, hidden[rows])
             grad_logits = scorer.logits_gradient(
@@ -404,7 +404,9 @@ class _Score(Function):
             grad_lora_hidden = ops.lora_hidden_gradient(kernels, grad_logits, head.lora)
             if grad_hidden is not None:
                 grad_hidden[rows] = head.hidden_gradient(kernels, grad_logits, grad_lora_hidden)
-            if grad_leaves:
+            if head.leaf is not None:
+                grad_leaves[0] += kernels.weight_gradient(grad_logits, hidden[rows])
+            elif grad_leaves:
                 chunk_gradients = ops.lora_gradients(
                     kernels, grad_logits, x=hidden[rows], lora_hidden=lora_hidden, grad_lora_hidden=grad_lora_hidden
                 )

@@ -7,6 +7,7 @@ read, so a rank never loads what it will not hold.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -97,10 +98,6 @@ class CheckpointLayer(nn.Module):
             return Quantised(self.weight.view(torch.uint8), self.scales, self.encoding)
         return self.weight
 
-    def blank(self, device: torch.device) -> Matrix:
-        """Allocate another `matrix`, with all the rows that a pass on this rank reads."""
-        return mapped(lambda x: torch.empty(x.shape, dtype=x.dtype, device=device), self.matrix)
-
     def quantise(self, encoding: Encoding) -> None:
         """Hold `weight` as bytes of codes, with a scale for each block of columns. Call it before loading."""
         *rows, columns = self.weight.shape
@@ -163,6 +160,15 @@ class StoredTensor(CheckpointLayer):
         super().__init__(dtype)
         self.may_be_float32 = may_be_float32
         self.weight = self._declare("weight", {tensor: [rows]}, *row_shape)
+
+    @contextmanager
+    def replaced(self, values: Tensor) -> Iterator[None]:
+        """Have `weight` give these values for a while. The parameter stays as it is, and FSDP2 keeps managing it."""
+        vars(self)["weight"] = values  # Python looks here before it asks nn.Module for a parameter.
+        try:
+            yield
+        finally:
+            del vars(self)["weight"]
 
     def hold_in_float32(self) -> None:
         """Keep the checkpoint's values unrounded. Call it before loading."""

@@ -12,22 +12,24 @@ every forward pass goes token by token. Only the backward pass is chunked.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.nn import functional
 
 from samebits import ops
 from samebits.batch import Batch
 from samebits.distributed.group import cut
 from samebits.kernels.interface import Kernels
-from samebits.kernels.records import DeltaNetWeights
+from samebits.kernels.records import DeltaNetWeights, Sequences
 from samebits.layers.branch import Branch, Share, scaled, share_heads
 from samebits.layers.checkpoint_layer import StoredTensor
 from samebits.layers.linear import Linear
-from samebits.prefix_tree import PrefixTree, Unfolded
+from samebits.ops.deltanet_weights import DeltaRuleGradients, decay_gradients, with_convolution
+from samebits.prefix_tree import PrefixTree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,27 +77,59 @@ def _unfolded_delta_rule(kernels: Kernels, projected: Tensor, weights: DeltaNetW
     return torch.cat(outputs)
 
 
-def _unfolded_gradient(
-    kernels: Kernels, grad: Tensor, projected: Tensor, *, weights: DeltaNetWeights, part: Unfolded
-) -> Tensor:
-    """Return one part's term of the gradient of `projected`. To save memory, it runs the forward kernel again."""
-    whole = projected[part.tokens.sources]
-    recalled, kept_by_kernel = kernels.delta_rule(whole, weights, part.sequences, states=None)
-    grad_recalled = recalled.zero_().index_copy_(0, part.own_tokens, grad[part.own_rows])
-    grad_whole = kernels.delta_rule_backward(grad_recalled, whole, kept_by_kernel, weights, part.sequences)
-    return ops.sum_copies(grad_whole, part.tokens)
+def _recurrence_gradients(
+    kernels: Kernels,
+    grad: Tensor,
+    projected: Tensor,
+    *,
+    saved: Sequence[Tensor],
+    weights: DeltaNetWeights,
+    sequences: Sequences,
+    trained: bool,
+) -> DeltaRuleGradients:
+    """Go back through the recurrence and the convolution, whose weight gets a gradient if it is `trained`."""
+    if trained:
+        return with_convolution(kernels, grad, projected, saved=saved, weights=weights, sequences=sequences)
+    return DeltaRuleGradients(kernels.delta_rule_backward(grad, projected, saved, weights, sequences), convolution=None)
+
+
+def _unfolded_gradients(
+    kernels: Kernels, grad: Tensor, projected: Tensor, *, weights: DeltaNetWeights, tree: PrefixTree, trained: bool
+) -> DeltaRuleGradients:
+    """Do the same for a tree, part by part. To save memory, it runs the forward kernel again."""
+    total = torch.zeros_like(projected, dtype=torch.float32)
+    grad_convolution = torch.zeros_like(weights.convolution, dtype=torch.float32) if trained else None
+    for part in tree.unfolded:
+        whole = projected[part.tokens.sources]
+        recalled, saved = kernels.delta_rule(whole, weights, part.sequences, states=None)
+        grad_recalled = recalled.zero_().index_copy_(0, part.own_tokens, grad[part.own_rows])
+        term = _recurrence_gradients(
+            kernels, grad_recalled, whole, saved=saved, weights=weights, sequences=part.sequences, trained=trained
+        )
+        total += ops.sum_copies(term.projected, part.tokens)
+        if grad_convolution is not None and term.convolution is not None:
+            grad_convolution += term.convolution
+        del whole, recalled, saved, grad_recalled, term  # before the next part's are made
+    return DeltaRuleGradients(total.bfloat16(), grad_convolution)
 
 
 class _GatedDeltaRule(Function):
     """The convolution, the recurrence and the gated norm.
 
     It saves its input, the recurrence's output for the norm's gradient, and whatever the kernel asks to keep. A state
-    for every token would be far too large, so the backward kernel makes those again.
+    for every token would be far too large, so the backward kernel makes those again. `trained` has the convolution,
+    A_log, dt_bias and the norm's weight, or nothing if they are frozen.
     """
 
     @staticmethod
-    def forward(ctx: Any, projected: Tensor, batch: Batch, module: "GatedDeltaNet", weights: DeltaNetWeights) -> Tensor:
+    def forward(
+        ctx: Any, projected: Tensor, batch: Batch, module: "GatedDeltaNet", weights: DeltaNetWeights, *trained: Tensor
+    ) -> Tensor:
         kernels = batch.kernels
+        norm_weight: Tensor = module.norm.weight
+        if trained:
+            convolution, a_log, dt_bias, norm_weight = (weight.detach() for weight in trained)
+            weights = replace(weights, convolution=convolution, a_log=a_log, dt_bias=dt_bias)
         states = None
         if batch.cache and batch.cache.recurrent:
             states = batch.cache.recurrent(module.layer)
@@ -112,11 +146,12 @@ class _GatedDeltaRule(Function):
         ctx.sequences = batch.sequences
         ctx.tree = batch.tree
         ctx.weights = weights
-        ctx.norm_weight = module.norm.weight
+        ctx.is_trained = bool(trained)
+        ctx.norm_weight = norm_weight
         ctx.eps = module.eps
         ctx.save_for_backward(projected, recalled, *kept_by_kernel)
         gates = _output_gates(projected, weights)
-        return kernels.output_gate(recalled, gates, weight=module.norm.weight, eps=module.eps)
+        return kernels.output_gate(recalled, gates, weight=norm_weight, eps=module.eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -127,16 +162,26 @@ class _GatedDeltaRule(Function):
             grad.contiguous(), recalled, gates, weight=ctx.norm_weight, eps=ctx.eps
         )
         if ctx.tree:
-            total = torch.zeros_like(projected, dtype=torch.float32)
-            for part in ctx.tree.unfolded:
-                total += _unfolded_gradient(kernels, grad_recalled, projected, weights=ctx.weights, part=part)
-            grad_projected = total.bfloat16()
+            grad_projected, grad_convolution = _unfolded_gradients(
+                kernels, grad_recalled, projected, weights=ctx.weights, tree=ctx.tree, trained=ctx.is_trained
+            )
         else:
-            grad_projected = kernels.delta_rule_backward(
-                grad_recalled, projected, kept_by_kernel, ctx.weights, ctx.sequences
+            grad_projected, grad_convolution = _recurrence_gradients(
+                kernels,
+                grad_recalled,
+                projected,
+                saved=kept_by_kernel,
+                weights=ctx.weights,
+                sequences=ctx.sequences,
+                trained=ctx.is_trained,
             )
         _output_gates(grad_projected, ctx.weights).copy_(grad_gates)
-        return grad_projected, None, None, None
+        if not ctx.is_trained:
+            return grad_projected, None, None, None
+
+        grad_a_log, grad_dt_bias = decay_gradients(grad_projected, projected, ctx.weights)
+        grad_norm = ops.gain_gradient(grad * functional.silu(gates.float()), recalled, ctx.eps)
+        return grad_projected, None, None, None, grad_convolution, grad_a_log, grad_dt_bias, grad_norm
 
 
 class GatedDeltaNet(Branch):
@@ -170,7 +215,9 @@ class GatedDeltaNet(Branch):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         """Map x [rows, hidden] to [rows, hidden]."""
         weights = self.own_weights()
-        gated = _GatedDeltaRule.apply(self.in_proj(x, batch), batch, self, weights).flatten(1)
+        small_weights = (weights.convolution, weights.a_log, weights.dt_bias, self.norm.weight)
+        trained = small_weights if self.norm.weight.requires_grad else ()
+        gated = _GatedDeltaRule.apply(self.in_proj(x, batch), batch, self, weights, *trained).flatten(1)
         return self.out_proj(batch.traced(f"{self.name}.norm", gated), batch)
 
     def own_weights(self) -> DeltaNetWeights:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits import ops
-from samebits.batch import Batch, MixedLora
+from samebits.batch import Batch, MixedLora, ReplacedWeights
 from samebits.distributed.group import span
 from samebits.kernels.records import LoraTerm, SelectedKeys, score_scale
 from samebits.layers.branch import Branch, Share, scaled, unscaled
@@ -128,13 +128,29 @@ class _AbsorbedExpansion(Linear):
 
     def query_to_latent(self, queries: Tensor, batch: Batch) -> Tensor:
         """Map queries [rows, heads, nope_size] to [rows, heads, latent_size], by the key half transposed."""
-        weight = self._halves(batch.kernels.dequantise(self.matrix)).keys
-        return ops.by_head(self._with_routed_lora(batch), self._key_matmul, queries, weight=weight.mT)
+        return self._by_head(self._key_matmul, queries, batch)
 
     def latent_to_value(self, attended: Tensor, batch: Batch) -> Tensor:
         """Map attention's output [rows, heads, latent_size] to [rows, heads, value_size], by the value half."""
-        weight = self._halves(batch.kernels.dequantise(self.matrix)).values
-        return ops.by_head(self._with_routed_lora(batch), self._value_matmul, attended, weight=weight)
+        return self._by_head(self._value_matmul, attended, batch)
+
+    def _by_head(self, matmul: str, x: Tensor, batch: Batch) -> Tensor:
+        """Run one of the two matmuls, with the batch's LoRA term or replaced weight for kv_b_proj."""
+        lora = batch.lora
+        if not (isinstance(lora, ReplacedWeights) and self.name in lora.matrices):
+            weight = self._half_for(matmul, batch.kernels.dequantise(self.matrix))
+            return ops.by_head(self._with_routed_lora(batch), matmul, x, weight=weight)
+
+        weight = self._half_for(matmul, batch.kernels.dequantise(lora.matrices[self.name]))
+        leaves = {matmul: self._half_for(matmul, lora.leaves[self.name])} if lora.leaves else {}
+        batch = copy.copy(batch)
+        batch.lora = ReplacedWeights({matmul: weight}, leaves)
+        return ops.by_head(batch, matmul, x, weight=weight)
+
+    def _half_for(self, matmul: str, matrix: Tensor) -> Tensor:
+        """Return a view [heads, outputs, inputs] of the half of kv_b_proj's `matrix` that this matmul reads."""
+        halves = self._halves(matrix)
+        return halves.keys.mT if matmul == self._key_matmul else halves.values
 
     def routed(self, lora: LoraTerm) -> dict[str, LoraTerm]:
         split_leaves = {}

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from samebits.distributed.group import Group, cut, sizes
-from samebits.kernels.quantised import Matrix, dequantise
+from samebits.kernels.quantised import Matrix, Quantised, dequantise
 from samebits.layers.checkpoint_layer import pieces
 
 T = TypeVar("T")
@@ -35,6 +35,12 @@ def values_digest(shape: Sequence[int], read: Callable[[slice], Matrix], dtype: 
 def tensor_digest(tensor: Matrix) -> str:
     """Return the `values_digest` of a tensor in memory, as bf16."""
     return values_digest(tensor.shape, read=lambda rows: tensor[rows])
+
+
+def matrix_digest(matrix: Matrix) -> str:
+    """Return the `values_digest` of a weight as the kernels read it: in float32 if it is held so, and else in bf16."""
+    dtype = torch.bfloat16 if isinstance(matrix, Quantised) else matrix.dtype
+    return values_digest(matrix.shape, read=lambda rows: matrix[rows], dtype=dtype)
 
 
 def host_digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

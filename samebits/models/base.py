@@ -4,13 +4,15 @@ A model is written once, for one device. The trainer, the sampler and replay dif
 and parallelism is applied from outside.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from samebits.batch import Batch
+from samebits import ops
+from samebits.batch import Batch, Lora, ReplacedWeights
 from samebits.head.contract import Contract
 from samebits.head.records import Head
 from samebits.kernels.records import LoraTerm
@@ -73,6 +75,7 @@ class LanguageModel(nn.Module):
         tied_to = _EMBEDDING if config.tie_word_embeddings else None
         self.lm_head = Linear(self.hidden_size, {"lm_head": self.vocabulary}, stored_as=tied_to)
 
+        self._replaced_embedding: Tensor | None = None
         self.routing = self._routing_shape()
         self.recurrent = any(isinstance(module, GatedDeltaNet) for module in self.modules())
 
@@ -118,16 +121,49 @@ class LanguageModel(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Return each row's final, normed hidden state, as [rows, hidden]. `samebits.head` takes it from there."""
-        return self.end(self.through_layers(self.begin(batch), batch), batch)
+        with self.reading(batch.lora):
+            return self.end(self.through_layers(self.begin(batch), batch), batch)
+
+    @contextmanager
+    def reading(self, lora: Lora) -> Iterator[None]:
+        """Have the embedding and the small tensors, such as norms, give the values that `lora` replaces them by.
+
+        Matmuls need none of this, since they look their weights up in the batch.
+        """
+        if not isinstance(lora, ReplacedWeights):
+            yield
+            return
+        with ExitStack() as replacements:
+            for layer in self.modules():
+                if not isinstance(layer, StoredTensor) or layer.tensors[0] not in lora.matrices:
+                    continue
+                (name,) = layer.tensors
+                values = cast(Tensor, lora.matrices[name])
+                if lora.leaves and torch.is_grad_enabled():
+                    values = ops.with_leaf(values, lora.leaves[name])
+                replacements.enter_context(layer.replaced(values))
+            self._replaced_embedding = cast(Tensor | None, lora.matrices.get(self._embedding_name))
+            replacements.callback(setattr, self, "_replaced_embedding", None)
+            yield
+
+    @property
+    def _embedding_name(self) -> str:
+        """The key in `ReplacedWeights` of the table that `look_up` reads."""
+        return self.embed_tokens.tensors[0] if self.embed_tokens else "lm_head"
 
     def look_up(self, tokens: Tensor) -> Tensor:
         """Return the embeddings [rows, hidden] of these tokens."""
+        if self._replaced_embedding is not None:
+            return self._replaced_embedding[tokens]
         table = self.embed_tokens or self.lm_head
         return table.weight[tokens]
 
     def begin(self, batch: Batch) -> State:
         """Return the state before the first layer."""
-        return batch.traced(_EMBEDDING, self.look_up(batch.tokens)), None
+        embeddings = self.look_up(batch.tokens)
+        if isinstance(batch.lora, ReplacedWeights) and self._embedding_name in batch.lora.leaves:
+            embeddings = ops.embedded(embeddings, batch.tokens, leaf=batch.lora.leaves[self._embedding_name])
+        return batch.traced(_EMBEDDING, embeddings), None
 
     def through_layers(self, state: State, batch: Batch) -> State:
         """Run the layers that this rank holds."""
@@ -148,8 +184,11 @@ class LanguageModel(nn.Module):
         return self.norm(residual, branch, batch).normed
 
     def head(self, lora: Mapping[str, LoraTerm]) -> Head:
-        """Return the LM head, with this adapter's LoRA term for it."""
-        return Head(self.lm_head.weight, lora.get(self.lm_head.name), self.contract)
+        """Return the LM head, with this adapter's LoRA term or replaced weight for it."""
+        name = self.lm_head.name
+        if isinstance(lora, ReplacedWeights) and name in lora.matrices:
+            return Head(cast(Tensor, lora.matrices[name]), contract=self.contract, leaf=lora.leaves.get(name))
+        return Head(self.lm_head.weight, lora.get(name), self.contract)
 
     # Between pipeline stages
 

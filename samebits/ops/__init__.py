@@ -20,6 +20,7 @@ from samebits.ops.matmul import (
 )
 from samebits.ops.mlp import AdaptedMatmul, activate, adapted_mlp
 from samebits.ops.norm import add_norm, rms_norm
+from samebits.ops.trained import embedded, gain_gradient, with_leaf
 
 __all__ = [
     "AdaptedMatmul",
@@ -31,6 +32,8 @@ __all__ = [
     "attention",
     "by_head",
     "copy_rows",
+    "embedded",
+    "gain_gradient",
     "gated_attention",
     "input_gradient",
     "leaves",
@@ -40,4 +43,5 @@ __all__ = [
     "project",
     "rms_norm",
     "sum_copies",
+    "with_leaf",
 ]

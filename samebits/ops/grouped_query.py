@@ -4,6 +4,8 @@ Training, prefill and decode all run the same two kernels. They differ only in w
 the sampler's KV cache, or to scratch tensors with a slot for each row.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch.autograd import Function
 from samebits.batch import Batch
 from samebits.kernels.interface import Kernels
 from samebits.kernels.records import QkvLayout, Sequences
+from samebits.ops.trained import gain_gradient
 from samebits.prefix_tree import PrefixTree
 
 
@@ -35,11 +38,16 @@ def _split_heads(kernels: Kernels, qkv: Tensor, layout: QkvLayout, sequences: Se
 class _Attention(Function):
     """As FlashAttention does, it saves the output and the log-sum-exp, from which the softmax can be made again.
 
-    It also saves qkv. The rotated heads are cheaper to redo from that than to keep.
+    It also saves qkv. The rotated heads are cheaper to redo from that than to keep. The `trained_norms` are the
+    layout's query and key norms, or none if they are frozen.
     """
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, batch: Batch, layer: int, layout: QkvLayout) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, batch: Batch, layer: int, layout: QkvLayout, *trained_norms: Tensor) -> Tensor:
+        ctx.trains_norms = bool(trained_norms)
+        if trained_norms:
+            query_norm, key_norm = trained_norms
+            layout = replace(layout, query_norm=query_norm.detach(), key_norm=key_norm.detach())
         out, log_sum_exp = _attend_once(qkv, batch, layer, layout)
         ctx.kernels = batch.kernels
         ctx.layout = layout
@@ -57,8 +65,29 @@ class _Attention(Function):
         sequences = tree.whole_trees if tree else ctx.sequences
         reader_ends = tree.reader_ends if tree else None
         grad_heads = kernels.attend_backward(grad.contiguous(), heads, out, log_sum_exp, sequences, reader_ends)
+        grad_norms = _norm_gradients(grad_heads, qkv, ctx.layout, ctx.sequences.positions) if ctx.trains_norms else []
         grad_qkv = kernels.qkv_rope_backward(grad_heads, qkv, ctx.layout, ctx.sequences.positions)
-        return grad_qkv, None, None, None
+        return grad_qkv, None, None, None, *grad_norms
+
+
+def _norm_gradients(grad_heads: Sequence[Tensor], qkv: Tensor, layout: QkvLayout, positions: Tensor) -> list[Tensor]:
+    """Return the gradients of the query norm's and the key norm's weights, from those of the rotated heads."""
+    head_counts = [layout.query_heads, layout.kv_heads, layout.kv_heads]
+    queries, keys, _ = qkv.unflatten(1, (-1, layout.size)).split(head_counts, dim=1)
+    grad_queries, grad_keys, _ = grad_heads
+    angles = layout.rope[positions]
+    return [
+        gain_gradient(_rotated_back(grad_queries, angles), queries, layout.eps),
+        gain_gradient(_rotated_back(grad_keys, angles), keys, layout.eps),
+    ]
+
+
+def _rotated_back(grad: Tensor, angles: Tensor) -> Tensor:
+    """Take a gradient [rows, heads, size] back through RoPE, whose `angles` are [rows, rotated size]."""
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    half = cos.shape[2]
+    low, high, unrotated = grad.split([half, half, grad.shape[2] - 2 * half], dim=2)
+    return torch.cat([(low * cos).addcmul_(high, sin), (high * cos).addcmul_(low, sin, value=-1), unrotated], dim=2)
 
 
 def _attend_once(qkv: Tensor, batch: Batch, layer: int, layout: QkvLayout) -> tuple[Tensor, Tensor]:
@@ -82,7 +111,8 @@ def attention(batch: Batch, name: str, layer: int, qkv: Tensor, heads: QkvLayout
     sequences = batch.sequences
     cache = batch.cache
     if qkv.requires_grad:
-        return _Attention.apply(qkv, batch, layer, heads).flatten(1)
+        trained_norms = [norm for norm in (heads.query_norm, heads.key_norm) if norm is not None and norm.requires_grad]
+        return _Attention.apply(qkv, batch, layer, heads, *trained_norms).flatten(1)
 
     if cache is None:
         queries, keys, values = _split_heads(kernels, qkv, heads, sequences)

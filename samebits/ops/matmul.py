@@ -11,9 +11,10 @@ With an `ExpertAssignment`, each of these is a grouped matmul, which has a matri
 each token-expert assignment.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from torch.autograd import Function
 
 from samebits.batch import Batch, Lora, MixedLora, ReplacedWeights
 from samebits.kernels.interface import Kernels, Matmuls
-from samebits.kernels.quantised import Matrix
+from samebits.kernels.quantised import Matrix, mapped
 from samebits.kernels.records import ExpertAssignment, LoraTerm
 
 
@@ -99,7 +100,8 @@ class _LinearCall(NamedTuple):
 
 
 class _Linear(Function):
-    """`affine`, after SwiGLU if the call is `gated`. The leaves are the LoRA term's, or else the weight's own.
+    """`affine`, after SwiGLU if the call is `gated`. The leaves are the LoRA term's, or else those of the weight
+    and, if it is trained too, of the bias.
 
     It saves x and `lora_hidden` for the gradients of trained weights, so a frozen matmul saves nothing. A gated call
     always saves x, and never SwiGLU's output, which the backward pass makes again from it.
@@ -114,6 +116,7 @@ class _Linear(Function):
         ctx.call = call
         ctx.rows = len(x)
         ctx.is_trained = bool(trained_leaves)
+        ctx.trains_bias = call.lora is None and len(trained_leaves) == 2
         saved_x = x if ctx.is_trained or call.gated else None
         saved_lora_hidden = lora_hidden if ctx.is_trained else None
         ctx.save_for_backward(saved_x, saved_lora_hidden)
@@ -142,6 +145,8 @@ class _Linear(Function):
 
         if not ctx.is_trained:
             return grad_x, None
+        if ctx.trains_bias:
+            return grad_x, None, call.matmuls.weight_gradient(grad, x), grad.sum(0, dtype=torch.float32)
         if call.lora is None:
             return grad_x, None, call.matmuls.weight_gradient(grad, x)
         grad_leaves = lora_gradients(
@@ -191,8 +196,9 @@ def linear(
     weight_leaves = []
     if isinstance(batch.lora, ReplacedWeights) and name in batch.lora.matrices:
         weight = batch.lora.matrices[name]
-        if batch.lora.leaves:
-            weight_leaves = [batch.lora.leaves[name]]
+        bias_name = f"{name}.bias"
+        bias = cast(Tensor | None, batch.lora.matrices.get(bias_name, bias))
+        weight_leaves = [batch.lora.leaves[key] for key in (name, bias_name) if key in batch.lora.leaves]
 
     if isinstance(batch.lora, MixedLora) or not torch.is_grad_enabled():
         return project(batch.kernels, batch.lora, name, x, weight=weight, bias=bias, dtype=dtype, assignment=assignment)
@@ -210,6 +216,16 @@ def linear(
     return _Linear.apply(x, call, *trained_leaves)
 
 
+def _split_by_head(replaced: ReplacedWeights, name: str, heads: int) -> ReplacedWeights:
+    """View a replaced weight and its leaf as [heads, outputs, inputs], if they are one matrix for all heads."""
+
+    def split(x: Tensor) -> Tensor:
+        return x.unflatten(0, (heads, -1)) if x.dim() == 2 else x
+
+    leaf = {name: split(replaced.leaves[name])} if name in replaced.leaves else {}
+    return ReplacedWeights({name: mapped(split, replaced.matrices[name])}, leaf)
+
+
 def by_head(batch: Batch, name: str, x: Tensor, weight: Matrix) -> Tensor:
     """Multiply each head of x [rows, heads, inputs] by its own matrix of `weight` [heads, outputs, inputs].
 
@@ -221,5 +237,8 @@ def by_head(batch: Batch, name: str, x: Tensor, weight: Matrix) -> Tensor:
         order=row_major.T.contiguous().flatten(),
         starts=torch.arange(heads + 1, dtype=torch.int32, device=x.device) * rows,
     )
+    if isinstance(batch.lora, ReplacedWeights) and name in batch.lora.matrices:
+        batch = copy.copy(batch)
+        batch.lora = _split_by_head(cast(ReplacedWeights, batch.lora), name, heads)
     out = linear(batch, name, x.contiguous().flatten(0, 1), weight=weight, bias=None, assignment=assignment)
     return out.unflatten(0, (rows, heads))

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from samebits.kernels.interface import Kernels
+from samebits.ops.trained import gain_gradient
 
 
 class ResidualAndNorm(NamedTuple):
@@ -14,13 +15,14 @@ class ResidualAndNorm(NamedTuple):
 
 
 class _AddNorm(Function):
-    """Saves only the sum. Its two terms have the same gradient, and the norm's weight is never trained."""
+    """Saves only the sum. Its two terms have the same gradient."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, branch: Tensor | None, kernels: Kernels, weight: Tensor, eps: float, gain_offset: float
     ) -> tuple[Tensor, Tensor]:
         branch = None if branch is None else branch.detach()
+        weight = weight.detach()
         residual, normed = kernels.add_norm(x.detach(), branch, weight, eps, gain_offset)
         ctx.kernels = kernels
         ctx.weight = weight
@@ -34,18 +36,19 @@ class _AddNorm(Function):
     def backward(ctx: Any, grad_residual: Tensor | None, grad_normed: Tensor) -> tuple[Tensor | None, ...]:
         kernels: Kernels = ctx.kernels
         (residual,) = ctx.saved_tensors
+        grad_weight = gain_gradient(grad_normed, residual, ctx.eps) if ctx.needs_input_grad[3] else None
         grad_x = kernels.norm_backward(
             grad_normed.contiguous(), grad_residual, residual, ctx.weight, eps=ctx.eps, gain_offset=ctx.gain_offset
         )
         grad_branch = grad_x if ctx.needs_input_grad[1] else None
-        return grad_x, grad_branch, None, None, None, None
+        return grad_x, grad_branch, None, grad_weight, None, None
 
 
 def add_norm(
     kernels: Kernels, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, gain_offset: float = 0.0
 ) -> ResidualAndNorm:
     """Return `x + branch` and its RMSNorm, whose gain is `weight + gain_offset`. All rows are [rows, size]."""
-    if x.requires_grad or (branch is not None and branch.requires_grad):
+    if x.requires_grad or weight.requires_grad or (branch is not None and branch.requires_grad):
         residual, normed = _AddNorm.apply(x, branch, kernels, weight, eps, gain_offset)
     else:
         residual, normed = kernels.add_norm(x, branch, weight, eps, gain_offset)

@@ -5,6 +5,7 @@ are listed. GLM-5.2 and DeepSeek-V4 both build on it. This module finds a sequen
 best, and attends to them.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -158,7 +159,10 @@ class _SparseAttention(Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, kernels: Kernels, selected: SelectedKeys) -> Tensor:
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, sinks: Tensor | None, kernels: Kernels, selected: SelectedKeys
+    ) -> Tensor:
+        ctx.sinks = None if sinks is None else sinks.detach()
         out, log_sum_exp = kernels.attend_sparse(queries, keys, selected)
         ctx.kernels = kernels
         ctx.scale = selected.scale
@@ -174,6 +178,7 @@ class _SparseAttention(Function):
         grad = grad.contiguous()
         grad_queries = torch.empty_like(queries)
         grad_keys = keys.new_zeros(keys.shape, dtype=torch.float32)
+        grad_sinks = torch.zeros_like(ctx.sinks) if ctx.needs_input_grad[2] else None
 
         for chunk in _row_chunks(
             rows, values_per_row=heads * len(keys), budget=_CHUNK_SCORE_GRADIENTS[keys.device.type]
@@ -191,9 +196,13 @@ class _SparseAttention(Function):
             grad_listed = kernels.weight_gradient(grad_scores, q)
             grad_listed[:, :value_size] += kernels.weight_gradient(probabilities, grad_out)
             grad_keys[listed.slots] += grad_listed[: len(listed.slots)]
-        return grad_queries, grad_keys.bfloat16(), None, None
+
+            if grad_sinks is not None:  # A sink is a score, in base 2, whose value is zero.
+                sink_probabilities = (ctx.sinks - log_sum_exp[chunk]).exp2()
+                grad_sinks -= math.log(2) * (sink_probabilities * out_dot_grad.view(-1, heads)).sum(0)
+        return grad_queries, grad_keys.bfloat16(), grad_sinks, None, None
 
 
 def attend(kernels: Kernels, queries: Tensor, keys: Tensor, listed: SelectedKeys) -> Tensor:
     """Attend from `queries` [rows, heads, size] to listed `keys` [slots, size]. Return [rows, heads, value_size]."""
-    return _SparseAttention.apply(queries, keys, kernels, listed)
+    return _SparseAttention.apply(queries, keys, listed.sinks, kernels, listed)

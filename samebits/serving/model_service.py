@@ -8,6 +8,7 @@ import grpc
 from samebits import adapters
 from samebits.adapters.model_files import DEFAULT_SHARD_BYTES, model_files
 from samebits.errors import ExhaustedError, InvalidInputError, NotFoundError
+from samebits.models import components
 from samebits.program import Program
 from samebits.runtime.hub import TOKENIZER_FILES, has_tokenizer
 from samebits.serving.adapter_store import AdapterStore
@@ -32,7 +33,8 @@ class ModelService:
             vocabulary_size=program.model.vocabulary,
             context_length=program.model.context_length,
             sites=program.lora_targets,
-            components=program.components,
+            # Clients train all that are listed by default, so "all" is not among them.
+            components=[name for name in program.components if name != components.ALL],
             features=FEATURES,
         )
 

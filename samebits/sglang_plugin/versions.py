@@ -9,9 +9,9 @@ from torch import Tensor
 
 from samebits.adapters.full_weights import FullWeights
 from samebits.kernels.quantised import Matrix, mapped
-from samebits.layers.linear import MatmulLayer
 from samebits.models import components
 from samebits.models.base import LanguageModel
+from samebits.models.components import Weight
 
 
 def _copy_to_host(tensor: Tensor) -> Tensor:
@@ -25,26 +25,26 @@ class Versions:
         self.loaded: dict[str, FullWeights] = {}
         self.serving: str | None = None  # None for the base weights
         self._model = model
-        self._base_weights: dict[MatmulLayer, Matrix] = {}
-        self._overwritten_layers: list[MatmulLayer] = []
+        self._base_weights: dict[Weight, Matrix] = {}
+        self._overwritten: list[Weight] = []
 
-    def add(self, lora_id: str, weights: FullWeights) -> None:
-        """Keep a version, and a copy of the base weights of the layers that it will overwrite."""
-        for layer in components.layers(self._model, weights.components):
-            if layer not in self._base_weights:
-                self._base_weights[layer] = mapped(_copy_to_host, layer.matrix)
-        self.loaded[lora_id] = weights
+    def add(self, lora_id: str, version: FullWeights) -> None:
+        """Keep a version, and a copy of the base weights that it will overwrite."""
+        for weight in components.weights(self._model, version.components):
+            if weight not in self._base_weights:
+                self._base_weights[weight] = mapped(_copy_to_host, weight.matrix)
+        self.loaded[lora_id] = version
 
     @torch.no_grad()
     def serve(self, lora_id: str | None) -> None:
         """Write that version into the model, or with None the base weights."""
-        layers: list[MatmulLayer] = []
+        weights: list[Weight] = []
         if lora_id:
-            weights = self.loaded[lora_id]
-            layers = components.layers(self._model, weights.components)
-            for layer in layers:
-                layer.fill("weight", layer.matrix, weights.read)
-        for layer in set(self._overwritten_layers) - set(layers):
-            mapped(Tensor.copy_, layer.matrix, self._base_weights[layer])
+            version = self.loaded[lora_id]
+            weights = components.weights(self._model, version.components)
+            for weight in weights:
+                weight.fill(weight.matrix, version.read)
+        for weight in set(self._overwritten) - set(weights):
+            mapped(Tensor.copy_, weight.matrix, self._base_weights[weight])
         self.serving = lora_id
-        self._overwritten_layers = layers
+        self._overwritten = weights

@@ -13,7 +13,8 @@ from samebits.errors import PreconditionError
 from samebits.kernels import select
 from samebits.layers import checkpoint_layer
 from samebits.program import Program
-from samebits.testing.synthetic import write_adapter
+from samebits.testing.synthetic import write_adapter, write_checkpoint
+from tests.support import tiny
 from tests.support.checkpoints import checkpoint, edited
 from tests.support.marks import full
 from tests.support.references import SEQUENCE, ours, reference
@@ -36,7 +37,12 @@ def tensors_of(folder):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_merged_model_has_the_weights_of_pefts_merge(tmp_path, name, monkeypatch):
     monkeypatch.setattr(checkpoint_layer, "_PIECE_VALUES", 4000)  # so that tensors come in several pieces
-    base = checkpoint(tmp_path / "base", name)
+    # transformers does not read the tests' quantised DeepSeek, whose export the next test loads.
+    base = (
+        write_checkpoint(tmp_path / "base", tiny.DEEPSEEK)
+        if name == "deepseek"
+        else checkpoint(tmp_path / "base", name)
+    )
     plain = base / "plain" if (base / "plain").exists() else base
     adapter_folder = write_adapter(tmp_path / "adapter", plain, rank=4)
     program = Program(str(base), select("cpu"))
@@ -63,7 +69,8 @@ def test_the_base_model_keeps_its_fingerprint_and_its_tie(tmp_path, name):
     folder = written(tmp_path / "copy", program, version=None)
     copy = Program(str(folder), select("cpu"))
     assert copy.fingerprint == program.fingerprint
-    assert copy.checkpoint.config.tie_word_embeddings == program.checkpoint.config.tie_word_embeddings
+    is_tied = reference(folder, torch.bfloat16).config.tie_word_embeddings
+    assert is_tied == program.checkpoint.config.tie_word_embeddings
 
     weight_map = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(weight_map.values())) > 2

@@ -6,19 +6,37 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from samebits.kernels import select
 from samebits.program import Program
 from samebits.testing.stack import Server, Stack, wait_for
 from samebits.testing.synthetic import write_adapter
-from samebits_client import AdamParams, ModelInput, Outcome, ParityClient, SamplingParams, ServiceClient
+from samebits_client import (
+    AdamParams,
+    ModelInput,
+    Outcome,
+    ParityClient,
+    SamplingParams,
+    ServiceClient,
+    explained_variance,
+)
 from tests.support import scenario, tiny
-from tests.support.assertions import assert_close, assert_gate_passes, assert_same_outputs, assert_same_tensors, refused
+from tests.support.assertions import (
+    assert_close,
+    assert_gate_passes,
+    assert_same_bits,
+    assert_same_outputs,
+    assert_same_tensors,
+    refused,
+)
 from tests.support.checkpoints import checkpoint
+from tests.support.critics import DATA, values_of
 from tests.support.data import supervised, tokens
 from tests.support.marks import full
 from tests.support.processes import CPU, requests_in, until
+from tests.support.references import ours
 from tests.support.sessions import copied, gradients, saved_tensors
 
 COMPONENTS = {"dense": ["mlp"], "glm": ["experts", "mlp"], "deepseek": ["mlp", "router"]}
@@ -119,6 +137,38 @@ def test_three_published_steps_lower_the_loss_stay_exact_and_leave_the_base_mode
     trained = {key for name in served.components for key in components[name]}
     assert {key.removesuffix("_scale_inv") for key in published} == trained
     session.close()
+
+
+def test_the_whole_model_trains_stays_exact_and_downloads_with_its_bits(served, tmp_path):
+    base = served.service.create_sampling_client()
+    base_rollouts = sample_two(base).result().sequences
+    session = session_after_a_step(served, ["all"], seed=3)
+    version = scenario.publish(session, served.parity)
+    assert_exact(served, session, version)
+    session.close()
+    assert sample_two(base).result().sequences == base_rollouts
+    assert_same_bits(ours(version.download_model(tmp_path), PROMPT.tokens), prompt_logprobs(version)[1:])
+    assert "all" not in served.service.get_model_info().components  # which is what a session trains by default
+
+
+def test_a_full_parameter_critic_starts_at_zero_learns_and_resumes(served):
+    critic = served.service.create_full_training_client(components=["all"], value_head=True)
+    assert not values_of(critic).any()
+    before = saved_tensors(served.trainer, critic)
+    for _ in range(12):
+        metrics = critic.forward_backward(DATA, "value_loss").result().metrics
+        critic.optim_step(AdamParams(1e-2))
+    assert explained_variance(metrics) > 0.3
+    after = saved_tensors(served.trainer, critic)
+    assert all(key.startswith("lm_head") for key in before if torch.equal(before[key], after[key]))
+
+    values = values_of(critic)
+    assert_same_bits(values_of(critic, DATA[:1]), values[:20])
+    path = critic.save_state("critic").result().path
+    critic.close()
+    resumed = served.service.create_training_client_from_state(path)
+    assert_same_bits(values_of(resumed), values)
+    resumed.close()
 
 
 def test_a_session_resumes_on_the_same_bits_from_a_checkpoint_or_from_published_weights(served):

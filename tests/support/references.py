@@ -158,7 +158,7 @@ def backward_cross_entropy(program, parameters, sequence, **fields):
 def gradients_of(parameters):
     """Return the gradient of each of a session's trained tensors, by name."""
     leaf_gradients = {key: leaf.grad for key, leaf in parameters.leaves.items()}
-    return parameters.views(parameters.gather(leaf_gradients))
+    return parameters.views(parameters.gather(parameters.by_key(leaf_gradients)))
 
 
 def with_pefts_gradient(model, key, gradient):

@@ -125,7 +125,7 @@ def test_damaged_or_partial_weights_are_refused_by_name(glm, tmp_path):
     assert_refused("must be a list", config={"components": "mlp"})
 
 
-@pytest.mark.parametrize(("setting", "value"), [("rank", 2), ("alpha", np.nan), ("value_head", True)])
+@pytest.mark.parametrize(("setting", "value"), [("rank", 2), ("alpha", np.nan), ("rank_stabilised", True)])
 def test_loras_settings_are_refused(glm, setting, value):
     with pytest.raises(InvalidInputError, match=f"{setting} is for LoRA"):
         replace(config_of(["mlp"]), **{setting: value}).check(glm)

@@ -11,6 +11,7 @@ from samebits.adapters.full_weights import check_components
 from samebits.adapters.lora import lora_scale
 from samebits.errors import InvalidInputError
 from samebits.layers.linear import is_router
+from samebits.models.components import ALL
 from samebits.program import Program
 from trainer_service.objectives.validation import Validated
 
@@ -100,7 +101,8 @@ class SessionConfig:
     def manifest_version(self) -> int:
         """The oldest version of a checkpoint's manifest that can hold this config."""
         adapts_routers = any(_names_a_router(target) for target in self.target_modules)
-        if self.module_ranks or self.module_alphas or adapts_routers:
+        is_newer_full_session = ALL in self.components or (self.components and self.value_head)
+        if self.module_ranks or self.module_alphas or adapts_routers or is_newer_full_session:
             return 2
         return 1
 
@@ -178,7 +180,7 @@ class SessionConfig:
         by_part: dict[str, list[str]] = {}
         for module in self.lora_targets(available):
             if not any(pattern in module for pattern in self.frozen_module_patterns):
-                by_part.setdefault(_part_of(module), []).append(module)
+                by_part.setdefault(part_of(module), []).append(module)
         return by_part
 
     def check(self, program: Program) -> None:
@@ -199,7 +201,6 @@ class SessionConfig:
             "rank": self.rank,
             "rank_stabilised": self.rank_stabilised,
             "target_modules": self.target_modules,
-            "value_head": self.value_head,
             "frozen_module_patterns": self.frozen_module_patterns,
             "module_ranks": self.module_ranks,
             "module_alphas": self.module_alphas,
@@ -238,7 +239,8 @@ class SessionConfig:
             raise InvalidInputError("frozen_module_patterns leave nothing to train")
 
 
-def _part_of(module: str) -> str:
+def part_of(module: str) -> str:
+    """Return the part of the model that a module belongs to."""
     if module in (LM_HEAD, VALUE_HEAD):
         return module
     return EXPERTS if ".experts." in module else TRUNK

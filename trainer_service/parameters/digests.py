@@ -10,7 +10,7 @@ from samebits.adapters.adapter import adapter_digest
 from samebits.adapters.full_weights import full_weights_digest
 from samebits.distributed.group import sizes
 from samebits.kernels.quantised import mapped
-from samebits.loading.digests import tensor_digest
+from samebits.loading.digests import matrix_digest
 from samebits.program import Program
 from trainer_service.parallel.groups import Groups
 from trainer_service.parameters.config import VALUE_HEAD, SessionConfig
@@ -22,11 +22,11 @@ def own_digests(masters: Masters, program: Program, groups: Groups, tick: Callab
     routing = program.model.routing
     digests = {}
     for index, (key, matrix) in enumerate(masters.rounded.items()):
-        if routing and is_per_expert(matrix.shape):
+        if routing and is_per_expert(key):
             counts = sizes(routing.experts, groups.experts.size)
             matrix = mapped(partial(groups.experts.gather, counts=counts), matrix)
         if index % groups.stage.size == groups.stage.rank:
-            digests[key] = torch.tensor(list(bytes.fromhex(tensor_digest(matrix))), dtype=torch.uint8)
+            digests[key] = torch.tensor(list(bytes.fromhex(matrix_digest(matrix))), dtype=torch.uint8)
         tick()
     return digests
 

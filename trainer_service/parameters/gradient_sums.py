@@ -5,21 +5,22 @@ as autograd does by itself. An `OrderedSum` keeps just that order on any number 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from samebits.distributed.group import Group, sizes
+from trainer_service.parameters.full_weights import SessionWeights
+from trainer_service.parameters.masters import Masters
 
 
 class GradientSum(ABC):
     """The gradient that a call has staged. It is a list of tensors, which can be added to that of another call."""
 
-    def __init__(self, leaves: Mapping[str, Tensor], replicas: Group) -> None:
-        """`replicas` are the ranks that have these leaves too."""
-        self._leaves = leaves
-        self._replicas = replicas
+    def __init__(self, masters: Masters, part: str) -> None:
+        self._masters = masters
+        self._leaves = masters.leaves_of(part)
 
     @abstractmethod
     def add_micro_batch(self) -> None:
@@ -27,15 +28,11 @@ class GradientSum(ABC):
 
     @abstractmethod
     def staged(self) -> list[Tensor]:
-        """Return this rank's share of the sum since the last `discard`."""
+        """Return this rank's share of the sum since the last `discard`. Every replica calls this."""
 
     @abstractmethod
-    def by_leaf(self, share: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Turn a share into each leaf's gradient. Every replica calls this."""
-
-    @abstractmethod
-    def complete(self, gradient: Tensor) -> None:
-        """Add, in place, what the masters' gradient still lacks from the other replicas. Every replica calls this."""
+    def by_key(self, share: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Turn a share into the gradient of what this rank holds of each master. Every replica calls this."""
 
     def discard(self) -> None:
         """Drop the staged gradient."""
@@ -55,7 +52,7 @@ class GradientSum(ABC):
 
 
 class LocalSum(GradientSum):
-    """Each rank adds up its own micro-batches, and a step all-reduces that once. The bits depend on the ranks."""
+    """The sum of a rank that has no replicas."""
 
     def add_micro_batch(self) -> None:
         """Autograd has added it to the leaves' `.grad`."""
@@ -63,11 +60,30 @@ class LocalSum(GradientSum):
     def staged(self) -> list[Tensor]:
         return self._leaf_gradients()
 
-    def by_leaf(self, share: Sequence[Tensor]) -> dict[str, Tensor]:
-        return dict(zip(self._leaves, share, strict=True))
+    def by_key(self, share: Sequence[Tensor]) -> dict[str, Tensor]:
+        return self._masters.by_key(dict(zip(self._leaves, share, strict=True)))
 
-    def complete(self, gradient: Tensor) -> None:
-        self._replicas.add(gradient)
+
+class ScatteredSum(GradientSum):
+    """For full weights, whose gradient is too large to exchange after each micro-batch. The bits depend on the ranks.
+
+    Each replica adds up its own micro-batches. At the call's end, a reduce-scatter leaves it the sum for its own rows.
+    """
+
+    def __init__(self, masters: SessionWeights, part: str) -> None:
+        super().__init__(masters, part)
+        self._shardings = {key: masters.shardings[key] for key in masters.keys[part]}
+
+    def add_micro_batch(self) -> None:
+        """Autograd has added it to the leaves' `.grad`."""
+
+    def staged(self) -> list[Tensor]:
+        terms = self._masters.by_key(dict(zip(self._leaves, self._leaf_gradients(), strict=True)))
+        self._clear_leaves()  # so that each leaf's gradient is freed once it has been sent
+        return [sharding.reduce_scatter(terms.pop(key)) for key, sharding in self._shardings.items()]
+
+    def by_key(self, share: Sequence[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(self._shardings, share, strict=True))
 
 
 class OrderedSum(GradientSum):
@@ -77,9 +93,11 @@ class OrderedSum(GradientSum):
     its slice of all of them, and it adds those in the order of the ranks, which is that of the micro-batches.
     """
 
-    def __init__(self, leaves: Mapping[str, Tensor], replicas: Group) -> None:
-        super().__init__(leaves, replicas)
-        self._leaf_sizes = [leaf.numel() for leaf in leaves.values()]
+    def __init__(self, masters: Masters, part: str, replicas: Group) -> None:
+        """`replicas` are the ranks that have this part's leaves too."""
+        super().__init__(masters, part)
+        self._replicas = replicas
+        self._leaf_sizes = [leaf.numel() for leaf in self._leaves.values()]
         self._slice_sizes = sizes(sum(self._leaf_sizes), replicas.size)
         self._slice_sum: Tensor | None = None
 
@@ -102,13 +120,11 @@ class OrderedSum(GradientSum):
             raise RuntimeError(f"the objective reaches {next(iter(self._leaves))}, but it has no gradient")
         return [self._slice_sum]
 
-    def by_leaf(self, share: Sequence[Tensor]) -> dict[str, Tensor]:
+    def by_key(self, share: Sequence[Tensor]) -> dict[str, Tensor]:
         (slice_sum,) = share
         pieces = self._replicas.gather(slice_sum, self._slice_sizes).split(self._leaf_sizes)
-        return {name: piece.view(leaf.shape) for (name, leaf), piece in zip(self._leaves.items(), pieces, strict=True)}
-
-    def complete(self, gradient: Tensor) -> None:
-        """It lacks nothing."""
+        leaves = zip(self._leaves.items(), pieces, strict=True)
+        return self._masters.by_key({name: piece.view(leaf.shape) for (name, leaf), piece in leaves})
 
     def discard(self) -> None:
         super().discard()

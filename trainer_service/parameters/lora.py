@@ -17,10 +17,19 @@ from samebits.ops.formulas import pairwise
 from samebits.ops.matmul import TrainableLoraTerm
 from samebits.program import Program
 from trainer_service.parameters.config import LM_HEAD, VALUE_HEAD, SessionConfig
-from trainer_service.parameters.masters import GradientSource, Masters, Shape, is_per_expert, lora_keys, unwatched
+from trainer_service.parameters.masters import (
+    GradientSource,
+    Masters,
+    Shape,
+    local_experts,
+    local_rows,
+    lora_keys,
+    master_shapes,
+    unwatched,
+)
 
 
-def _initial_weight(key: str, shape: Shape, seed: int, first_expert: int) -> Tensor:
+def _initial_weight(key: str, shape: Shape, seed: int, first_row: int) -> Tensor:
     """Return zeros for lora_b, and for lora_a values that are uniform within 1 / sqrt(inputs), as in PEFT.
 
     They depend on the seed and the key alone, on any machine and under any layout.
@@ -29,8 +38,7 @@ def _initial_weight(key: str, shape: Shape, seed: int, first_expert: int) -> Ten
         return torch.zeros(shape)
     key_hash = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")
     stream = np.random.PCG64([seed, key_hash])
-    if is_per_expert(shape):
-        stream.advance(first_expert * math.prod(shape[1:]))  # past the experts that other ranks hold
+    stream.advance(first_row * math.prod(shape[1:]))  # past the experts that other ranks hold
     top_24_bits = stream.random_raw(math.prod(shape)) >> 40
     uniform = top_24_bits.astype(np.float32) * 2**-23 - 1  # exact, in [-1, 1)
     return torch.from_numpy(uniform.reshape(shape)) / math.sqrt(shape[-1])
@@ -64,7 +72,13 @@ class SessionLora(Masters):
         held_modules = set(local_modules)
         if LM_HEAD in local_modules:  # Both heads are on the last pipeline stage.
             held_modules.add(VALUE_HEAD)
-        super().__init__(config, program, holds=lambda key: key.rpartition(".")[0] in held_modules)
+        self._experts = local_experts(program)
+        rows = {
+            key: local_rows(key, shape, self._experts)
+            for key, shape in master_shapes(config, program).items()
+            if key.rpartition(".")[0] in held_modules
+        }
+        super().__init__(config, program, rows)
         self._fill_masters(start, tick)
 
         self.copies = {}
@@ -92,15 +106,15 @@ class SessionLora(Masters):
         for key, master in self.masters.items():
             tick()
             if key in start:
-                master.copy_(self.local_part(start[key]))
+                master.copy_(start[key][cut(self.rows[key])])
             else:
                 seed = self.config.seed
-                master.copy_(_initial_weight(key, master.shape, seed=seed, first_expert=self.experts.start))
+                master.copy_(_initial_weight(key, master.shape, seed=seed, first_row=self.rows[key].start))
 
     def _lay_out(self, program: Program) -> list[Block]:
         """Give each adapted target module of this rank its block of its matmul's LoRA weights."""
         modules = {
-            name: replace(program.lora_targets[name], held=self.experts)
+            name: replace(program.lora_targets[name], held=self._experts)
             for name in self.config.lora_targets(program.lora_targets)
             if name in program.model.lora_targets
         }
@@ -135,10 +149,7 @@ class SessionLora(Masters):
             kernel_lora_a.copy_(block.scaled(published_lora_a))
 
     def values(self, hidden: Tensor) -> Tensor:
-        """Apply the value head to final hidden states [tokens, hidden], and return float32 [tokens].
-
-        The head is a LoRA term on a weight of zeros. Its sums have a fixed order, so it is batch-invariant.
-        """
+        """The value head is a LoRA term on a weight of zeros."""
         key_a, key_b = lora_keys(VALUE_HEAD)
         lora_a = self.masters[key_a]  # [rank, hidden]
         lora_b = self.masters[key_b]  # [1, rank]

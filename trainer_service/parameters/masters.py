@@ -16,17 +16,18 @@ import torch
 from torch import Tensor
 
 from samebits.adapters.lora import KINDS
-from samebits.distributed.group import cut
 from samebits.errors import PreconditionError
 from samebits.kernels.quantised import Matrix
 from samebits.kernels.records import LoraTerm
 from samebits.layers.linear import TargetModule
 from samebits.models import components
 from samebits.program import Program
-from trainer_service.parameters.config import EXPERTS, TRUNK, VALUE_HEAD, SessionConfig
+from trainer_service.parameters.config import EXPERTS, VALUE_HEAD, SessionConfig, part_of
 
 Shape = tuple[int, ...]
 Index = slice | tuple[slice | EllipsisType, ...]
+
+VALUE_HEAD_WEIGHT = f"{VALUE_HEAD}.weight"  # a full-parameter critic's
 
 # Each part of the flat buffer is padded to a multiple of this. Fused AdamW rounds differently in its vector loop than
 # in the loop for the last few values, and which values those are would depend on the pipeline stage.
@@ -37,9 +38,9 @@ def unwatched() -> None:
     """Take the place of the watchdog's `tick`, where there is no watchdog."""
 
 
-def is_per_expert(shape: Sequence[int]) -> bool:
-    """Tell whether a weight is a stack of matrices, [experts, outputs, inputs]."""
-    return len(shape) == 3
+def is_per_expert(key: str) -> bool:
+    """Tell whether a master, or a tensor that is named after one, is a stack of matrices with one for each expert."""
+    return part_of(key) == EXPERTS
 
 
 def lora_keys(module: str) -> list[str]:
@@ -51,7 +52,10 @@ def master_shapes(config: SessionConfig, program: Program) -> dict[str, Shape]:
     """Return the shape of each of a session's masters, for the whole model."""
     if config.components:
         weights = components.tensors(program.components, config.components)
-        return {key: weight.shape for key, weight in weights.items()}
+        whole_shapes = {key: weight.shape for key, weight in weights.items()}
+        if config.value_head:
+            whole_shapes[VALUE_HEAD_WEIGHT] = (1, program.model.hidden_size)
+        return whole_shapes
 
     value_head = TargetModule(
         name=VALUE_HEAD,
@@ -74,9 +78,8 @@ def trainable_keys(config: SessionConfig, program: Program) -> dict[str, list[st
     """Return the keys of the masters that are not frozen, by their part of the model."""
     by_part: dict[str, list[str]] = {}
     if config.components:
-        for key, shape in master_shapes(config, program).items():
-            part = EXPERTS if is_per_expert(shape) else TRUNK
-            by_part.setdefault(part, []).append(key)
+        for key in master_shapes(config, program):
+            by_part.setdefault(part_of(key.removesuffix(".weight")), []).append(key)
         return by_part
     for part, modules in config.trainable(program.lora_targets).items():
         for module in modules:
@@ -84,7 +87,12 @@ def trainable_keys(config: SessionConfig, program: Program) -> dict[str, list[st
     return by_part
 
 
-def _local_experts(program: Program) -> range:
+def local_rows(key: str, shape: Shape, experts: range) -> range:
+    """Return the rows of a master that a rank with these experts computes with."""
+    return experts if is_per_expert(key) else range(shape[0])
+
+
+def local_experts(program: Program) -> range:
     """Return the experts of each layer that this rank holds."""
     for module in program.model.lora_targets.values():
         if module.experts:
@@ -110,12 +118,12 @@ class Masters(ABC):
     copies: dict[str, Tensor]  # the rounded masters by their published names; most are views of `lora`
     rounded: Mapping[str, Matrix]  # the same by key, with a quantised matrix's codes and scales as one
 
-    def __init__(self, config: SessionConfig, program: Program, holds: Callable[[str], bool]) -> None:
-        """Allocate the masters whose keys this rank `holds`. A subclass fills them, and then calls `change`."""
+    def __init__(self, config: SessionConfig, program: Program, rows: Mapping[str, range]) -> None:
+        """Allocate these `rows` of each master that they name. A subclass fills them, and then calls `change`."""
         self.config = config
-        self.experts = _local_experts(program)  # those of each layer that this rank holds
+        self.rows = rows
         self._shapes = {
-            key: self._local_shape(shape) for key, shape in master_shapes(config, program).items() if holds(key)
+            key: (len(rows[key]), *shape[1:]) for key, shape in master_shapes(config, program).items() if key in rows
         }
 
         self.keys: dict[str, list[str]] = {}  # of the trainable masters, by part
@@ -139,9 +147,6 @@ class Masters(ABC):
         self._gradient_sources: dict[str, GradientSource] = {}
         self._stale = True
 
-    def _local_shape(self, shape: Shape) -> Shape:
-        return (len(self.experts), *shape[1:]) if is_per_expert(shape) else shape
-
     def _track_gradient(self, key: str, source: GradientSource, leaf_shape: Sequence[int]) -> None:
         """Record where a master's gradient is found, and make that leaf if it is new."""
         self._gradient_sources[key] = source
@@ -149,9 +154,12 @@ class Masters(ABC):
             # Its values are never read, so it is one expanded zero. It only collects a float32 gradient.
             self.leaves[source.leaf] = self.flat.new_zeros(()).expand(*leaf_shape).detach().requires_grad_()
 
-    def local_part(self, whole: Tensor) -> Tensor:
-        """Return this rank's experts of a master, or all of it if it has no experts."""
-        return whole[cut(self.experts)] if is_per_expert(whole.shape) else whole
+    @abstractmethod
+    def values(self, hidden: Tensor) -> Tensor:
+        """Apply a critic's value head to final hidden states [tokens, hidden], and return float32 [tokens].
+
+        Its sums have a fixed order, so it is batch-invariant.
+        """
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Split a buffer that is laid out like `self.flat` into one view for each trainable master."""
@@ -187,14 +195,22 @@ class Masters(ABC):
         names = [self._gradient_sources[key].leaf for key in self.keys[part]]
         return {name: self.leaves[name] for name in names}
 
+    def by_key(self, leaf_gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return a view of each master's block of these leaves' gradients."""
+        return {
+            key: leaf_gradients[source.leaf][source.block]
+            for key, source in self._gradient_sources.items()
+            if source.leaf in leaf_gradients
+        }
+
     def gather(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        """Copy some leaves' gradients into a new buffer like `self.flat`, which is 0 for the other leaves."""
+        """Copy some masters' gradients, by key, into a new buffer like `self.flat`, which is 0 for the others."""
         flat = torch.zeros_like(self.flat)
         for key, view in self.views(flat).items():
-            source = self._gradient_sources[key]
-            if source.leaf not in gradients:
+            if key not in gradients:
                 continue
-            view.copy_(gradients[source.leaf][source.block])
-            if source.scale is not None:
-                view *= source.scale
+            view.copy_(gradients[key])
+            scale = self._gradient_sources[key].scale
+            if scale is not None:
+                view *= scale
         return flat

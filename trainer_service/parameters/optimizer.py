@@ -23,7 +23,8 @@ from samebits_client import AdamParams
 from trainer_service.objectives.validation import Validated
 from trainer_service.parallel.groups import Groups
 from trainer_service.parameters.config import EXPERTS, SessionConfig
-from trainer_service.parameters.gradient_sums import GradientSum, LocalSum, OrderedSum
+from trainer_service.parameters.full_weights import SessionWeights
+from trainer_service.parameters.gradient_sums import GradientSum, LocalSum, OrderedSum, ScatteredSum
 from trainer_service.parameters.masters import Masters, Shape, master_shapes, trainable_keys
 from trainer_service.parameters.norm import norm
 
@@ -66,6 +67,11 @@ def state_shapes(config: SessionConfig, program: Program) -> dict[str, Shape]:
     return shapes
 
 
+def replicas_of(part: str, groups: Groups) -> Group:
+    """Return the ranks that compute with the same weights of this part."""
+    return groups.expert_replicas if part == EXPERTS else groups.stage
+
+
 class _Reduction(Enum):
     TOKEN_MEAN = auto()
     SUM = auto()
@@ -84,17 +90,21 @@ class Optimizer:
         self._moments = {name: torch.zeros_like(masters.flat) for name in _MOMENTS}
         self._steps = {part: masters.flat.new_zeros(()) for part in masters.keys}
 
-    def _replicas(self, part: str) -> Group:
-        """Return the ranks that hold the same weights of this part."""
-        return self._groups.expert_replicas if part == EXPERTS else self._groups.stage
-
     def _new_sum(self, part: str) -> GradientSum:
-        """A full-parameter gradient is too large to exchange after each micro-batch."""
-        leaves = self._masters.leaves_of(part)
-        replicas = self._replicas(part)
-        if replicas.alone or self._masters.config.components:
-            return LocalSum(leaves, replicas)
-        return OrderedSum(leaves, replicas)
+        if isinstance(self._masters, SessionWeights):
+            return ScatteredSum(self._masters, part)
+        replicas = replicas_of(part, self._groups)
+        if replicas.alone:
+            return LocalSum(self._masters, part)
+        return OrderedSum(self._masters, part, replicas)
+
+    def first_rows(self) -> dict[str, int]:
+        """Return where this rank's rows start, in each master and in each moment of `state`."""
+        first_rows = {}
+        for key, rows in self._masters.rows.items():
+            for name in (key, *(f"{key}.{moment}" for moment in _MOMENTS)):
+                first_rows[name] = rows.start
+        return first_rows
 
     def state(self) -> dict[str, Tensor]:
         """Return views of the moments and step counts, under names that no layout changes."""
@@ -116,9 +126,11 @@ class Optimizer:
         for gradient_sum in self._sums.values():
             gradient_sum.discard()
 
-    def commit(self, parts: Sequence[str], *, divided: bool) -> None:
+    def commit(self, parts: Sequence[str], *, divided: bool, agree: Callable[[], None]) -> None:
         """Add these parts' staged gradient to the sum that the step will divide by the token count, or will not."""
         staged = {part: self._sums[part].staged() for part in parts if part in self._sums}
+        if self._masters.config.components:  # Their reduce-scatter takes memory, and so may have failed on some stage.
+            agree()
         reduction = _Reduction.TOKEN_MEAN if divided else _Reduction.SUM
         committed = self._committed.setdefault(reduction, {})
         for part, share in staged.items():
@@ -155,26 +167,26 @@ class Optimizer:
         """Return the gradient from all ranks' micro-batches, in a new buffer like the masters' `flat`."""
         gradients = []
         for reduction, shares in self._committed.items():
-            by_leaf: dict[str, Tensor] = {}
+            by_key: dict[str, Tensor] = {}
             for part, share in shares.items():
-                by_leaf |= self._sums[part].by_leaf(share)
-            gradient = self._masters.gather(by_leaf)
+                by_key |= self._sums[part].by_key(share)
+            gradient = self._masters.gather(by_key)
             if reduction is _Reduction.TOKEN_MEAN:
                 gradient.div_(tokens)
             gradients.append(gradient)
         total, *others = gradients
         for other in others:
             total += other
-        for part, gradient_sum in self._sums.items():
-            gradient_sum.complete(total[self._masters.spans[part]])
         return total.add_(0.0)  # turns -0.0 into 0.0, as the zeros of a filler micro-batch do on some layouts
 
     def _norm(self, gradient: Tensor) -> float:
         """Return the norm of the whole model's gradient. Replicas share out the values that they all have."""
+        if self._masters.config.components:  # Only one rank has each value of those.
+            return norm([gradient], world=self._groups.world, device=gradient.device)
         shares = []
         for part, span in self._masters.spans.items():
             values = gradient[span]
-            shares.append(values[cut(self._replicas(part).own(len(values)))])
+            shares.append(values[cut(replicas_of(part, self._groups).own(len(values)))])
         return norm(shares, world=self._groups.world, device=gradient.device)
 
     def _adamw(self, gradient: Tensor, reached_parts: Collection[str], adam: AdamParams) -> None:

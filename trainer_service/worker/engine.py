@@ -11,11 +11,12 @@ from torch import Tensor
 
 from samebits import adapters
 from samebits.batch import TOKEN_BUDGETS
-from samebits.distributed.group import cut, sizes
+from samebits.distributed.group import Group, cut, sizes
 from samebits.distributed.lockstep import Lockstep
 from samebits.errors import InvalidInputError, PreconditionError
 from samebits.kernels.records import LoraTerm
 from samebits.loading.checkpoint import Checkpoint
+from samebits.models.components import ALL
 from samebits.program import Program
 from samebits.runtime.threads import fixed_blocks
 from samebits.serving import telemetry
@@ -26,12 +27,12 @@ from trainer_service.parallel import pipeline
 from trainer_service.parallel.groups import Groups
 from trainer_service.parallel.layout import Layout
 from trainer_service.parameters import shards
-from trainer_service.parameters.config import SessionConfig
+from trainer_service.parameters.config import SessionConfig, part_of
 from trainer_service.parameters.digests import own_digests
 from trainer_service.parameters.full_weights import SessionWeights
 from trainer_service.parameters.lora import SessionLora
 from trainer_service.parameters.masters import Masters, is_per_expert
-from trainer_service.parameters.optimizer import Optimizer, state_shapes
+from trainer_service.parameters.optimizer import Optimizer, replicas_of, state_shapes
 from trainer_service.parameters.shards import Checksum, Extent, Span
 from trainer_service.worker import packing
 from trainer_service.worker.held_state import HeldState
@@ -104,13 +105,12 @@ class Engine(Worker):
         session_config = SessionConfig.from_manifest(config)
         if new:
             self._check_room_for(session_config)
-        masters_type = SessionWeights if session_config.components else SessionLora
         shapes = state_shapes(session_config, self.program)
         zero = torch.zeros((), device=self.program.kernels.device)
         blanks = {key: zero.expand(shapes[key]) for key in awaited}
-        masters = masters_type(session_config, self.program, blanks, tick=self.lockstep.tick)
+        masters = self._new_masters(session_config, blanks)
         optimizer = Optimizer(masters, self._groups)
-        state = HeldState(masters.masters | optimizer.state(), shapes, first_expert=masters.experts.start)
+        state = HeldState(masters.masters | optimizer.state(), shapes, first_rows=optimizer.first_rows())
         shard = _SessionShard(masters, optimizer, state)
         self.lockstep.agree()  # The session exists on all ranks or on none.
         self._sessions[session] = shard
@@ -136,7 +136,7 @@ class Engine(Worker):
         task = Task(
             lora=masters.lora,
             loss=Loss.checked(loss, loss_options),
-            value_head=masters.values if isinstance(masters, SessionLora) else None,
+            value_head=masters.values if masters.config.value_head else None,
             include_entropy=include_entropy,
         )
         after_backward = shard.optimizer.add_micro_batch if backward else None
@@ -165,7 +165,7 @@ class Engine(Worker):
 
     def commit(self, tensors: Tensors, *, session: str, parts: Sequence[str], divided: bool) -> None:
         """Add the staged gradient to the session's."""
-        self._sessions[session].optimizer.commit(parts, divided=divided)
+        self._sessions[session].optimizer.commit(parts, divided=divided, agree=self.lockstep.agree)
 
     def discard(self, tensors: Tensors, *, session: str) -> None:
         """Drop the staged gradient."""
@@ -240,6 +240,20 @@ class Engine(Worker):
         if operation not in _FILE_OPERATIONS:  # Those leave nothing that is worth a garbage collection.
             super().recover(operation)
 
+    def _new_masters(self, config: SessionConfig, start: Tensors) -> Masters:
+        if not config.components:
+            return SessionLora(config, self.program, start, tick=self.lockstep.tick)
+        if ALL in config.components and self.layout.pp > 1 and self.program.checkpoint.config.tie_word_embeddings:
+            raise InvalidInputError(
+                "the component 'all' cannot be trained under --pp in a model whose LM head is tied to its embedding,"
+                " since two stages would hold that weight; use --ranks in its place"
+            )
+
+        def replicas(key: str) -> Group:
+            return replicas_of(part_of(key), self._groups)
+
+        return SessionWeights(config, self.program, start, tick=self.lockstep.tick, replicas=replicas)
+
     def _check_room_for(self, config: SessionConfig) -> None:
         """A full-parameter session takes so much memory that none starts beside it, and it starts beside none."""
         others = [shard.masters.config for shard in self._sessions.values()]
@@ -279,7 +293,7 @@ class Engine(Worker):
 
         trains_on_cpu = after_backward is not None and self.program.kernels.device.type == "cpu"
         threads = fixed_blocks() if trains_on_cpu else contextlib.nullcontext()
-        with torch.set_grad_enabled(after_backward is not None), threads:
+        with torch.set_grad_enabled(after_backward is not None), threads, self._stage.model.reading(task.lora):
             if groups.pipeline.alone:
                 (loss,) = stage_forward(index=0, received=())
                 if after_backward:
@@ -304,7 +318,7 @@ class Engine(Worker):
         on_host = {}
         for name, weight in weights.items():
             weight = weight.detach()
-            if routing and is_per_expert(weight.shape):
+            if routing and is_per_expert(name):
                 weight = groups.experts.gather(weight, sizes(routing.experts, groups.experts.size))
             if groups.stage.rank == 0:
                 on_host[name] = weight.to(

@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from trainer_service.parameters.masters import Shape, is_per_expert
+from trainer_service.parameters.masters import Shape
 from trainer_service.parameters.shards import Checksum, Span
 
 
 class HeldState:
     """The masters and the optimizer's state that this rank holds, addressed by spans of the whole tensors."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape], first_expert: int) -> None:
-        """`tensors` are this rank's own, and `shapes` are those of the whole model's."""
+    def __init__(
+        self, tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape], first_rows: Mapping[str, int]
+    ) -> None:
+        """`tensors` are this rank's own, from the `first_rows` on, and `shapes` are those of the whole model's."""
         self.checksum = Checksum()  # of the file that this rank is writing or checking for the session
         self._keys = list(shapes)
         self._values = {key: tensor.detach().view(-1) for key, tensor in tensors.items()}
-        self._starts = {
-            key: first_expert * math.prod(shapes[key][1:]) if is_per_expert(shapes[key]) else 0 for key in tensors
-        }
+        self._starts = {key: first_rows.get(key, 0) * math.prod(shapes[key][1:]) for key in tensors}
 
     def bounds(self) -> Tensor:
         """Return int64 [keys, 2]: the start and stop of what this rank holds of each tensor, in the shapes' order."""

@@ -212,7 +212,9 @@ class MicroBatch:
         lm_head = self._program.model.head(self._task.lora)
         query = self._query
         if self._teacher_hidden is not None:
-            weight = teachers.get(loss.teacher, lm_head.weight)
+            weight = teachers.get(
+                loss.teacher, self._program.model.lm_head.weight
+            )  # the base model's, if none is named
             query = replace(query, teacher=head.Teacher(self._teacher_hidden, weight, reverse=loss.reverse_kl))
         scores = head.score(self._program.kernels, hidden, lm_head, query, self._head_shards)
         alternative_logprobs = scores.alternative_logprobs

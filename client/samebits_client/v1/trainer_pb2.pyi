@@ -124,8 +124,8 @@ class SessionConfig(google.protobuf.message.Message):
 
     @property
     def components(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Train these whole, in place of LoRA: any of "mlp", "experts" and "router". Such a session has no rank, targets or
-        value head, and no other session can be open beside it. What it publishes is named and used as an adapter is.
+        """Train these whole, in place of LoRA: any of "mlp", "experts" and "router", or "all". Such a session has no rank or
+        targets, and no other session can be open beside it. What it publishes is named and used as an adapter is.
         """
 
     def __init__(
