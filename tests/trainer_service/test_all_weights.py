@@ -7,6 +7,8 @@ from samebits import adapters
 from samebits.batch import Batch
 from samebits.errors import InvalidInputError
 from samebits.kernels import select
+from samebits.kernels.records import DeltaNetWeights
+from samebits.ops.deltanet_weights import decay_gradients
 from samebits.prefix_tree import PrefixTree
 from samebits.program import Program
 from samebits.testing.synthetic import write_checkpoint
@@ -20,7 +22,6 @@ from tests.support.references import (
     gradients_of,
     peer_with_routes,
     record_selections,
-    reference,
     routed_experts,
     session_config,
     theirs,
@@ -38,6 +39,16 @@ def relative_errors(found, expected):
     return {key: ((x.cpu() - expected[key].cpu()).norm() / expected[key].norm()).item() for key, x in found.items()}
 
 
+def by_kind(gradients):
+    """Join all layers' tensors of a kind that has only a few values. Each is a sum that may nearly cancel by chance."""
+    kinds = {}
+    for key in sorted(gradients):
+        ending = key.rpartition(".")[2]
+        kind = ending if ending in ("A_log", "dt_bias", "base", "scale") else key
+        kinds.setdefault(kind, []).append(gradients[key].flatten())
+    return {kind: torch.cat(tensors) for kind, tensors in kinds.items()}
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device_kernels(request):
     return select(request.param)
@@ -45,7 +56,10 @@ def device_kernels(request):
 
 @pytest.mark.parametrize("name", [name if name in QUICK else full(name) for name in tiny.EVERY_FAMILY])
 def test_every_gradient_agrees_with_transformers_in_float32(tmp_path, name, device_kernels, monkeypatch):
-    folder = write_checkpoint(tmp_path, tiny.DEEPSEEK) if name == "deepseek" else checkpoint(tmp_path, name)
+    if name == "deepseek":  # A value beside SwiGLU's clamp could fall on either side, so none is near it.
+        folder = write_checkpoint(tmp_path, tiny.DEEPSEEK | {"swiglu_limit": 10.0})
+    else:
+        folder = checkpoint(tmp_path, name)
     sequence = SEQUENCE[:70]  # too short for GLM's indexer to choose
     model, chosen = peer_with_routes(folder / "plain" if (folder / "plain").exists() else folder, adapter=None)
     if name == "deepseek":
@@ -60,16 +74,24 @@ def test_every_gradient_agrees_with_transformers_in_float32(tmp_path, name, devi
     backward_cross_entropy(program, weights, sequence, **fields)
     gradients = gradients_of(weights)
     assert gradients.keys() == expected.keys()
-    errors = relative_errors(gradients, expected)
-    limits = dict.fromkeys(errors, 0.08)
-    if name == "qwen3.5":  # Each of these has four sums whose terms mostly cancel, so bf16 itself errs by more.
-        in_bf16 = reference(folder, torch.bfloat16)
-        (-theirs(in_bf16, sequence)).sum().backward()
-        decays = {key: x.grad for key, x in in_bf16.named_parameters() if key.endswith(("A_log", "dt_bias"))}
-        limits |= dict.fromkeys(decays, max(relative_errors(decays, expected).values()))
-    print(sorted(errors.items(), key=lambda item: -item[1])[:6], max(limits.values()))
+    errors = relative_errors(by_kind(gradients), by_kind(expected))
+    print(sorted(errors.items(), key=lambda item: -item[1])[:4])
+    # transformers' own bf16 errs by up to 0.12 in the decays' gradients. A test below checks their formula closely.
+    limits = {key: 0.16 if key in ("A_log", "dt_bias") else 0.08 for key in errors}
     assert {key: error for key, error in errors.items() if not error < limits[key]} == {}
     assert all(weight.grad is None for weight in program.model.parameters())
+
+
+def test_the_decays_gradients_are_autograds():
+    generator = torch.Generator().manual_seed(0)
+    a, grad_log_decay = torch.randn(2, 50, 4, generator=generator) * 3
+    a[0] = torch.tensor([-200.0, -30, 25, 100])
+    a_log, dt_bias = torch.randn(2, 4, generator=generator)
+    inputs = [x.clone().requires_grad_() for x in (a, a_log, dt_bias)]
+    log_decay = -inputs[1].exp() * torch.nn.functional.softplus(inputs[0] + inputs[2])
+    grad_a, *expected = torch.autograd.grad(log_decay, inputs, grad_log_decay)
+    weights = DeltaNetWeights(1, 4, key_size=1, value_size=1, convolution=torch.empty(0), a_log=a_log, dt_bias=dt_bias)
+    torch.testing.assert_close(list(decay_gradients(grad_a, a, weights)), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_four_bit_experts_stay_frozen(tmp_path):
