@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from numba.core.dispatcher import Dispatcher
 
+from samebits.batch import Batch
 from samebits.head.sampling import Sampling
 from samebits.head.scoring import repeated
 from samebits.kernels import cpu, select
-from samebits.kernels.records import Sequences
-from samebits.ops.grouped_query import _Attention
+from samebits.ops.grouped_query import attention
 from tests.support.assertions import assert_same_bits
 from tests.support.data import normal
 from tests.support.kernel_checks import random_qkv_layout
@@ -24,8 +24,8 @@ def logprobs_of_a_small_model(kernels):
     _, normed = kernels.add_norm(x, x, normal(rng, kernels, 240), eps=1e-6)
     qkv = kernels.swiglu(normed)
     heads = random_qkv_layout(rng, kernels, query_heads=3, kv_heads=1, size=24, normed=True)
-    sequences = Sequences.packed([600, 1, 199], kernels.device)
-    logits = _Attention.apply(qkv, kernels, heads, sequences, None).flatten(1).float()
+    batch = Batch.packed(kernels, tokens=[0] * 800, lengths=[600, 1, 199], lora={})
+    logits = attention(batch, "attention", layer=0, qkv=qkv, heads=heads).float()
     sampling = repeated([Sampling(temperature=0.5, top_k=9, top_p=0.9)], [800], kernels.device)
     return kernels.logprobs(logits, kernels.distribution(logits, sampling), None)
 

@@ -72,7 +72,7 @@ def test_a_ranks_shard_serves_as_the_whole_weights_do_in_half_the_bytes(tmp_path
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
     program.load()
-    layers = components.layers(program.model, chosen)
+    layers = components.weights(program.model, chosen)
     expected = [mapped(torch.clone, layer.matrix) for layer in layers]
     for layer in layers:
         mapped(torch.Tensor.zero_, layer.matrix)
