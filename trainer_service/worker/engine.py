@@ -293,7 +293,7 @@ class Engine(Worker):
 
         trains_on_cpu = after_backward is not None and self.program.kernels.device.type == "cpu"
         threads = fixed_blocks() if trains_on_cpu else contextlib.nullcontext()
-        with torch.set_grad_enabled(after_backward is not None), threads, self._stage.model.reading(task.lora):
+        with torch.set_grad_enabled(after_backward is not None), threads:
             if groups.pipeline.alone:
                 (loss,) = stage_forward(index=0, received=())
                 if after_backward:

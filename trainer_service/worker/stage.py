@@ -1,6 +1,7 @@
 """This rank's part of the model: its pipeline stage's layers, with every kind of parallelism applied from outside."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -126,7 +127,15 @@ class Stage(nn.Module):
         if self.recomputes and torch.is_grad_enabled():
             *state, batch = inputs
             kept_state = self.model.compact(tuple(state))
-            outputs = checkpoint(forward, *kept_state, batch, use_reentrant=False, preserve_rng_state=False)
+            lora = cast(Batch, batch).lora
+            outputs = checkpoint(
+                forward,
+                *kept_state,
+                batch,
+                use_reentrant=False,
+                preserve_rng_state=False,
+                context_fn=lambda: (nullcontext(), self.model.reading(lora)),  # The second run is outside `forward`.
+            )
         else:
             outputs = forward(*inputs)
         if outputs[-1].requires_grad:
@@ -152,8 +161,9 @@ class Stage(nn.Module):
         model = self.model
         if self.recomputes:
             batch.kept_attention = {}
-        state = model.begin(batch) if self._groups.is_first_stage else model.enter(received, batch)
-        state = model.through_layers(state, batch)
-        if self._groups.is_last_stage:
-            return [finish(model.end(state, batch))]
-        return model.leave(state, batch)
+        with model.reading(batch.lora):  # Only from here on, since FSDP2's first hook looks for its own parameters.
+            state = model.begin(batch) if self._groups.is_first_stage else model.enter(received, batch)
+            state = model.through_layers(state, batch)
+            if self._groups.is_last_stage:
+                return [finish(model.end(state, batch))]
+            return model.leave(state, batch)
