@@ -75,7 +75,6 @@ def test_every_gradient_agrees_with_transformers_in_float32(tmp_path, name, devi
     gradients = gradients_of(weights)
     assert gradients.keys() == expected.keys()
     errors = relative_errors(by_kind(gradients), by_kind(expected))
-    print(sorted(errors.items(), key=lambda item: -item[1])[:4])
     # transformers' own bf16 errs by up to 0.12 in the decays' gradients. A test below checks their formula closely.
     limits = {key: 0.16 if key in ("A_log", "dt_bias") else 0.08 for key in errors}
     assert {key: error for key, error in errors.items() if not error < limits[key]} == {}
