@@ -44,7 +44,7 @@ def test_a_step_has_the_bits_of_one_thread(tmp_path, family):
         with threads(thread_count):
             with fixed_blocks():
                 backward_cross_entropy(program, lora, tokens(0, 902, 301))
-            optimizer.commit(list(lora.keys), divided=True)
+            optimizer.commit(list(lora.keys), divided=True, agree=lambda: None)
             optimizer.step(AdamParams(1e-2, weight_decay=0.1, grad_clip_norm=0.01), tokens=901, agree=lambda: None)
         return lora.masters | optimizer.state()
 
