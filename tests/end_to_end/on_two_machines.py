@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 from samebits.testing.stack import Server, Stack, wait_for
-from samebits.testing.synthetic import write_adapter
+from samebits.testing.synthetic import write_adapter, write_checkpoint
 from samebits_client import AdamParams, ModelInput, ParityClient, SamplingParams, ServiceClient
-from tests.support import scenario
+from tests.support import scenario, tiny
 from tests.support.data import supervised, tokens
 from tests.support.pods import K8S, build, container_of, workloads
 from tests.support.processes import CPU, loaded_adapters, until
@@ -45,6 +45,7 @@ PARAMS = SamplingParams(max_tokens=12, temperature=0.9, top_p=0.95, ignore_eos=T
 
 @dataclass(frozen=True)
 class Deployment:
+    ranks: int
     first: Server
     second: Server
     private: Path  # each machine has a folder of its own here
@@ -60,31 +61,38 @@ def on_second_machine(private):
     return ["-c", f"import os, sys; os.execvp('nsenter', {command!r} + sys.argv[1:])"]
 
 
-def overlay_flags(index):
-    """Return the pod's arguments, for one CPU rank on each machine."""
+def overlay_flags(index, ranks):
+    """Return the pod's arguments, for so many CPU ranks in all."""
     sampler = workloads(build(K8S / "overlays" / "multi-node-sampler"))["samebits-sampler"]
     text = " ".join(container_of(sampler)["args"])
     text = text.replace("$(POD_INDEX)", str(index)).replace("samebits-rendezvous", FIRST)
-    return [*text.split(), *CPU, "--tp-size", 2, "--chunked-prefill-size", 64]
+    return [*text.split(), *CPU, "--tp-size", ranks, "--chunked-prefill-size", 64]
 
 
 @pytest.fixture(scope="module")
-def deployed(model):
+def cable():
     assert list(psutil.net_if_stats()) == ["lo"], "this file must run in a network namespace of its own"
     subprocess.run(["sh", "-ec", CABLE], check=True)
+
+
+@pytest.fixture(scope="module", params=[2, 4], ids=["two-ranks", "four-ranks"])
+def deployed(request, cable):
+    ranks = request.param
     with Stack() as stack:
+        config = tiny.QWEN3 | {"num_attention_heads": 8, "num_key_value_heads": 4}
+        model = write_checkpoint(stack.folder / "model", config)
         private = stack.folder / "own"
         private.mkdir()
         preloaded = ["--adapter", f"preloaded={write_adapter(private / 'preloaded', model, rank=5)}"]
         env = {"TMPDIR": str(private)}
-        first = stack.start("sampler", model, *preloaded, *overlay_flags(0), env=env)
+        first = stack.start("sampler", model, *preloaded, *overlay_flags(0, ranks), env=env)
         second = stack.start(
-            "sampler", model, *preloaded, *overlay_flags(1), env=env, command=on_second_machine(private)
+            "sampler", model, *preloaded, *overlay_flags(1, ranks), env=env, command=on_second_machine(private)
         )
         trainer = stack.start("trainer", model, "--sampler", first.url, *CPU)
         parity = stack.start("parity", model, *CPU)
         wait_for(first, trainer, parity, tick=lambda _: second.is_ready())  # which raises if it has ended
-        yield Deployment(first, second, private, ServiceClient(trainer.address), ParityClient(parity.address))
+        yield Deployment(ranks, first, second, private, ServiceClient(trainer.address), ParityClient(parity.address))
 
 
 def processes_of(server):
@@ -92,8 +100,9 @@ def processes_of(server):
 
 
 def scheduler_of(server):
-    (scheduler,) = [process for process in processes_of(server) if "scheduler" in process.cmdline()[0]]
-    return scheduler
+    """Return a machine's last rank."""
+    schedulers = [process for process in processes_of(server) if "scheduler" in process.cmdline()[0]]
+    return max(schedulers, key=psutil.Process.cmdline)
 
 
 def seen_by(server, path):
@@ -132,7 +141,7 @@ def test_published_adapters_have_the_trainers_bits(deployed):
     session.close()
 
 
-def test_full_weights_have_the_trainers_bits_and_each_rank_keeps_half(deployed, tmp_path):
+def test_full_weights_have_the_trainers_bits_and_each_rank_keeps_its_shard(deployed, tmp_path):
     session = deployed.service.create_full_training_client(components=["mlp"])
     session.forward_backward([supervised(0, 30)], "cross_entropy")
     session.optim_step(AdamParams(1e-2)).result()
@@ -143,7 +152,7 @@ def test_full_weights_have_the_trainers_bits_and_each_rank_keeps_half(deployed, 
     for machine in (deployed.first, deployed.second):
         maps = scheduler_of(machine).memory_maps()
         kept_bytes = sum(entry.size for entry in maps if "/adapters/" in entry.path)
-        assert 0.4 * whole_bytes < kept_bytes < 0.6 * whole_bytes
+        assert 0.8 * whole_bytes < kept_bytes * deployed.ranks < 1.2 * whole_bytes
         assert list(seen_by(machine, deployed.private).glob("samebits-sampler-*/adapters/*")) == []
 
 
@@ -156,7 +165,7 @@ def test_a_refused_upload_names_its_cause_and_can_be_sent_again(deployed, tmp_pa
     too_large = bytes((2 * SECOND_DISK_MIB + 1) << 20)
     assert "machine 1 cannot store the adapter" in upload("0" * 32, too_large).text
 
-    # With room for the upload but not for its shard too, only the first machine's rank can take these weights.
+    # With room for the upload but not for its shard too, only the first machine's ranks can take these weights.
     session = deployed.service.create_full_training_client(components=["mlp"])
     sampler = session.save_weights_and_get_sampling_client()
     digest = sampler.adapter_digest
@@ -173,6 +182,6 @@ def test_a_refused_upload_names_its_cause_and_can_be_sent_again(deployed, tmp_pa
 
 
 def test_when_a_rank_dies_both_machines_end(deployed):
-    scheduler_of(deployed.first).kill()
+    scheduler_of(deployed.first if deployed.ranks == 2 else deployed.second).kill()
     until(lambda: all(machine.child.process.poll() is not None for machine in (deployed.first, deployed.second)))
     assert deployed.first.child.process.returncode != 0
