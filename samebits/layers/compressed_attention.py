@@ -22,20 +22,15 @@ from samebits.kernels.quantised import mapped
 from samebits.kernels.records import KeyLocations, SelectedKeys, score_scale
 from samebits.layers.branch import Branch, Share, scaled, unscaled
 from samebits.layers.checkpoint_layer import StoredTensor
+from samebits.layers.compressed_cache import CacheShape, CompressorName, Past, past_of
 from samebits.layers.linear import Linear
 from samebits.layers.norm import Norm, unit_norm
 from samebits.ops import formulas, sparse_attention
-from samebits.ops.sparse_attention import KEY_BUFFER, VALUE_BUFFER, CacheColumns
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompressedShape:
-    """The sizes of a layer, and its layout in the KV cache.
-
-    The cache's key buffer holds a token's key, and the entry that ends with it. Its value buffer holds the token's
-    inputs to the compressor, its inputs to the indexer's compressor, and the indexer's entry. Inputs stay with their
-    tokens, so that the prefix cache can resume anywhere, even in the middle of an entry.
-    """
+    """The sizes of a layer."""
 
     heads: int
     head_size: int
@@ -52,20 +47,6 @@ class CompressedShape:
     def group_width(self) -> int:
         """The width of one group's heads."""
         return self.heads // self.output_groups * self.head_size
-
-    @property
-    def index_inputs_column(self) -> int:
-        """Where the indexer's inputs start. A compressor's are at most two series, of values and of gates."""
-        return 4 * self.head_size
-
-    @property
-    def index_entry_column(self) -> int:
-        return self.index_inputs_column + 4 * self.index_size
-
-    @property
-    def cache_widths(self) -> tuple[int, int]:
-        """A token's width in the KV cache's two buffers."""
-        return 2 * self.head_size, self.index_entry_column + self.index_size
 
     @property
     def identity(self) -> dict[str, object]:
@@ -102,19 +83,18 @@ class _Compressor(nn.Module):
         self._eps = eps
 
         width = self._series * size
+        self.input_width = 2 * width  # of a token's values and gates
+        self.reach = self._series * rate  # the tokens that an entry pools
         modules = {f"{name}.kv_proj": width, f"{name}.gate_proj": width}
         self.inputs = Linear(hidden, modules, unadapted=() if adapted else modules)
         self.seen = sparse_attention.SharedByAllRows()
         self.bias = StoredTensor(f"{name}.position_bias", rate, width, dtype=torch.float32)
         self.norm = StoredTensor(f"{name}.kv_norm.weight", size)
 
-    def forward(self, x: Tensor, rope: Tensor, batch: Batch, layer: int, column: int) -> Tensor:
-        """Return [rows of all ranks, size]: for each row the entry that ends with it, or else zeros.
-
-        The tokens' inputs are cached in the value buffer of `layer`, from `column` on.
-        """
+    def forward(self, x: Tensor, rope: Tensor, batch: Batch, past: Past, cached_as: CompressorName) -> Tensor:
+        """Return [rows of all ranks, size]: for each row the entry that ends with it, or else zeros."""
         inputs = self.seen(self.inputs(x, batch))
-        inputs = sparse_attention.with_past(batch, inputs, CacheColumns(layer, VALUE_BUFFER, start=column))
+        inputs = past.with_inputs(cached_as, inputs)
 
         locations = sparse_attention.key_locations(batch, all_ranks=True)
         ends_entry = (locations.positions + 1) % self._rate == 0
@@ -123,7 +103,8 @@ class _Compressor(nn.Module):
 
         # The tokens of each entry, as [entries, series * rate], the oldest first.
         positions = locations.positions[:, None] + torch.arange(1 - self._series * self._rate, 1, device=x.device)
-        entries = self._pooled(inputs, positions, locations=locations, batch=batch)
+        slots = past.window_slots(locations.slots(positions.clamp(min=0)))
+        entries = self._pooled(inputs, positions, slots=slots, batch=batch)
         entries = ops.rms_norm(batch.kernels, entries, weight=self.norm.weight, eps=self._eps)
         entry_starts = positions[:, -self._rate].clamp(min=0)
         entries = formulas.rotated(batch.kernels, entries, rope[entry_starts])
@@ -140,10 +121,10 @@ class _Compressor(nn.Module):
         most = len(ends_entry) // self._rate + sequence_count
         return ends_entry.argsort(descending=True, stable=True)[:most]
 
-    def _pooled(self, inputs: Tensor, positions: Tensor, *, locations: KeyLocations, batch: Batch) -> Tensor:
-        """Pool `inputs` [slots, 2 * series * size] at each entry's `positions`, into bf16 [entries, size]."""
+    def _pooled(self, inputs: Tensor, positions: Tensor, *, slots: Tensor, batch: Batch) -> Tensor:
+        """Pool `inputs` [slots, 2 * series * size] at the `slots` of each entry, into bf16 [entries, size]."""
         series = self._series
-        slots = locations.slots(positions.clamp(min=0)).unflatten(1, (series, self._rate))
+        slots = slots.unflatten(1, (series, self._rate))
 
         # The older `rate` tokens give their first series, and the newer their last.
         series_of_token = torch.arange(series, device=inputs.device)[:, None]
@@ -160,9 +141,8 @@ class _Compressor(nn.Module):
 class _Indexer(nn.Module):
     """Selects each row's entries, by small entries of its own. That has no gradient, so LoRA does not reach it."""
 
-    def __init__(self, name: str, *, layer: int, hidden: int, shape: CompressedShape, rate: int) -> None:
+    def __init__(self, name: str, *, hidden: int, shape: CompressedShape, rate: int) -> None:
         super().__init__()
-        self._layer = layer
         self._shape = shape
         self._rate = rate
         self.compressor = _Compressor(
@@ -176,13 +156,11 @@ class _Indexer(nn.Module):
         )
 
     @torch.no_grad()
-    def forward(self, x: Tensor, query_latent: Tensor, rope: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, query_latent: Tensor, rope: Tensor, batch: Batch, past: Past) -> Tensor:
         """Return where each row's selected entries end, as int32 [rows, at most index_top_k], padded with -1."""
         shape = self._shape
         locations = sparse_attention.key_locations(batch)
-        keys = self.compressor(x, rope, batch, layer=self._layer, column=shape.index_inputs_column)
-        cache_columns = CacheColumns(self._layer, VALUE_BUFFER, start=shape.index_entry_column)
-        keys = sparse_attention.with_past(batch, keys, cache_columns)
+        keys = past.with_index_entries(self.compressor(x, rope, batch, past, cached_as="indexer"))
 
         queries = self.queries(query_latent, batch).unflatten(1, (-1, shape.index_size))
         queries = formulas.rotated(batch.kernels, queries, rope[locations.positions])
@@ -259,7 +237,23 @@ class CompressedAttention(Branch):
             )
         self.indexer = None
         if sparse:
-            self.indexer = _Indexer(f"{name}.compressor.indexer", layer=layer, hidden=hidden, shape=shape, rate=rate)
+            self.indexer = _Indexer(f"{name}.compressor.indexer", hidden=hidden, shape=shape, rate=rate)
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        """What this layer keeps in a sampler's KV cache."""
+        compressors: dict[CompressorName, _Compressor] = {}
+        if self.compressor:
+            compressors["attention"] = self.compressor
+        if self.indexer:
+            compressors["indexer"] = self.indexer.compressor
+        return CacheShape(
+            head_size=self.shape.head_size,
+            index_size=self.shape.index_size if self.indexer else 0,
+            rate=self._rate,
+            input_widths={name: compressor.input_width for name, compressor in compressors.items()},
+            reach=max([self.shape.window, *(compressor.reach for compressor in compressors.values())]),
+        )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         """Map x [rows, hidden] to [rows, hidden]."""
@@ -267,17 +261,18 @@ class CompressedAttention(Branch):
         kernels = batch.kernels
         locations = sparse_attention.key_locations(batch)
         angles = self.rope[locations.positions]
+        past = past_of(batch, self.layer)
 
         query_latent, token_keys = self.down(x, batch).split([shape.query_rank, shape.head_size], dim=1)
         query_latent = self.query_norm(query_latent, batch)
-        keys = self._keys(x, token_keys, angles=angles, batch=batch)
+        keys = self._keys(x, token_keys, angles=angles, batch=batch, past=past)
 
         queries = self.in_proj(query_latent, batch).unflatten(1, (-1, shape.head_size))
         queries = unit_norm(kernels, queries, shape.eps)
         queries = formulas.rotated(kernels, queries, angles)
 
         selected = SelectedKeys(
-            slots=self._attended_slots(x, query_latent, locations=locations, batch=batch),
+            slots=self._attended_slots(x, query_latent, locations=locations, batch=batch, past=past),
             value_size=shape.head_size,
             scale=score_scale(shape.head_size),
             sinks=self.sinks.weight[cut(self._own_heads)] * rules.LOG2_E[0],  # the kernels' scores are in base 2
@@ -287,31 +282,28 @@ class CompressedAttention(Branch):
         attended = formulas.rotated(kernels, attended, angles, inverse=True)
         return self._project_output(attended, batch)
 
-    def _keys(self, x: Tensor, token_keys: Tensor, *, angles: Tensor, batch: Batch) -> Tensor:
-        """Cache this batch's keys and entries, and return all as [2 * slots, head_size].
-
-        The token at slot s has its key in row 2s, and the entry that ends with it in row 2s + 1.
-        """
+    def _keys(self, x: Tensor, token_keys: Tensor, *, angles: Tensor, batch: Batch, past: Past) -> Tensor:
+        """Cache this batch's keys and entries, and return all that its rows may attend to, as [keys, head_size]."""
         token_keys = self.seen(formulas.rotated(batch.kernels, self.key_norm(token_keys, batch), angles))
         if self.compressor:
-            entries = self.compressor(x, self.rope, batch, layer=self.layer, column=0)
+            entries = self.compressor(x, self.rope, batch, past, cached_as="attention")
         else:
             entries = torch.zeros_like(token_keys)
-        both = torch.cat([token_keys, entries], dim=1)
-        both = sparse_attention.with_past(batch, both, CacheColumns(self.layer, KEY_BUFFER))
-        return both.view(-1, self.shape.head_size)
+        return past.with_keys(token_keys, entries)
 
-    def _attended_slots(self, x: Tensor, query_latent: Tensor, *, locations: KeyLocations, batch: Batch) -> Tensor:
+    def _attended_slots(
+        self, x: Tensor, query_latent: Tensor, *, locations: KeyLocations, batch: Batch, past: Past
+    ) -> Tensor:
         """Return which of the `_keys` each row attends to: its window's, then its entries, then negative padding."""
-        window_slots = 2 * locations.slots(_window_positions(locations, self.shape.window))
+        window_slots = past.key_rows(locations.slots(_window_positions(locations, self.shape.window)))
         if not self._rate:
             return window_slots
         if self.indexer:
-            entry_ends = self.indexer(x, query_latent, rope=self.rope, batch=batch)
+            entry_ends = self.indexer(x, query_latent, rope=self.rope, batch=batch, past=past)
             batch.traced(f"{self.name}.selection", entry_ends + 1)  # so that padding is 0
         else:
             entry_ends = _all_entry_ends(locations, self._rate)
-        entry_slots = 2 * locations.slots(entry_ends) + 1
+        entry_slots = past.entry_rows(locations.slots(entry_ends))
         return _joined_lists(window_slots, entry_slots, locations.positions)
 
     def _project_output(self, attended: Tensor, batch: Batch) -> Tensor:

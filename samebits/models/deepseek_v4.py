@@ -3,6 +3,7 @@
 The state between its layers is the residual streams, [rows, streams, hidden]. Its first layers route by a hash table.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from samebits.kernels.interface import FunctionName
 from samebits.kernels.records import ExpertChoice
 from samebits.layers import rope
 from samebits.layers.compressed_attention import CompressedAttention, CompressedShape
+from samebits.layers.compressed_cache import WINDOW_SHARE, CacheShape
 from samebits.layers.hyper_connections import HyperConnection, StreamReader, StreamShape
 from samebits.layers.moe import Affinity, MoE, choice_identity
 from samebits.models.base import Boundary, CrossingTensor, LanguageModel, State
@@ -76,7 +78,7 @@ class DeepseekV4(LanguageModel):
         shape = _attention_shape(config)
         self._streams = _stream_shape(config)
         self.context_length = config.max_position_embeddings
-        self.cache_widths = shape.cache_widths
+        self.cache_widths = (shape.head_size, 0)  # a key is its own value; `cache_shapes` has the rest
 
         # Layers that have only a window use one RoPE, and those with compressed entries another.
         window_rope = rope.checked_options(config.rope_parameters["main"], self.context_length, partial=True)
@@ -125,6 +127,17 @@ class DeepseekV4(LanguageModel):
 
     def _make_norm(self, config: Config) -> nn.Module:
         return StreamReader("model.hc_head.hc_", norm="model.norm", shape=self._streams)
+
+    @property
+    def cache_shapes(self) -> list[CacheShape]:
+        """What each layer keeps in a sampler's KV cache."""
+        return [module.cache_shape for module in self.modules() if isinstance(module, CompressedAttention)]
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """The size of a token's entries, and of its share of the window slots, over all layers."""
+        values = sum(shape.values_per_slot + WINDOW_SHARE * shape.values_per_window_slot for shape in self.cache_shapes)
+        return math.ceil(values) * torch.bfloat16.itemsize
 
     @staticmethod
     def tensor_name(stored: str) -> str:

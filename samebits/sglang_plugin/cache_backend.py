@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor
@@ -15,10 +15,14 @@ from torch import Tensor
 from samebits.batch import KVCache
 from samebits.errors import UnsupportedError
 from samebits.kernels.records import DeltaNetWeights, RecurrentStates
+from samebits.layers.compressed_cache import CompressedCache, LayerCache
+from samebits.models.deepseek_v4 import DeepseekV4
+from samebits.sglang_plugin import window_pool
 from samebits.sglang_plugin.speculation.recurrent import TentativeRecurrence
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.forward_mode import ForwardMode
     from sglang.srt.model_executor.model_runner import ModelRunner
 
 
@@ -55,6 +59,12 @@ class CacheBackend(AttentionBackend):
         if asked > supported:
             raise UnsupportedError(f"SGLang's context length is {asked}; pass --context-length {supported} or less")
 
+        program = runner.model.program
+        self._compressed_layers: list[LayerCache] = []
+        if isinstance(program.model, DeepseekV4):
+            shapes = program.model.cache_shapes
+            self._compressed_layers = window_pool.allocate(shapes, self.token_to_kv_pool, program.kernels.device)
+
         self.tentative: TentativeRecurrence | None = None
         if runner.model.model.recurrent and get_spec().speculative_algorithm:
             self.tentative = TentativeRecurrence(
@@ -70,9 +80,18 @@ class CacheBackend(AttentionBackend):
         """Return the sequence length of the rows that pad a CUDA graph's batch."""
         return 1
 
+    def shared_read_ends(self, fm: ForwardMode) -> SharedReadEnds:
+        """Have the overlap scheduler take back no window slot before the pass ends, since every layer looks them up."""
+        return SharedReadEnds.UNKNOWN if self._compressed_layers else super().shared_read_ends(fm)
+
     def cache(self, forward_batch: ForwardBatch, *, recurrent: bool) -> KVCache:
         """Return the caches for one forward pass. Only a `recurrent` model, one with Gated DeltaNet, has states."""
         cache = KVCache(self._keys_and_values, slots=forward_batch.out_cache_loc.long())
+        if self._compressed_layers:
+            window_slot_of = self.token_to_kv_pool.full_to_swa_index_mapping
+            return CompressedCache(
+                cache.layer, slots=cache.slots, layers=self._compressed_layers, window_slot_of=window_slot_of
+            )
         if not recurrent:
             return cache
         tentative = self.tentative

@@ -14,7 +14,8 @@ from transformers import LlamaConfig, PretrainedConfig
 
 from samebits.loading.checkpoint import read_config
 from samebits.models import FAMILIES
-from samebits.sglang_plugin import NAME
+from samebits.models.deepseek_v4 import DeepseekV4
+from samebits.sglang_plugin import NAME, window_pool
 
 # The architecture that is shown for a model whose heads all share one key and value, as in MLA.
 SHARED_KEYS = "SamebitsSharedKeysForCausalLM"
@@ -71,14 +72,10 @@ class ConfigParser(ModelConfigParserBase):
         if meta_model.cache_widths:
             # Under the model's own name, SGLang would give it a quantised cache in the layout of its own kernels.
             key_width, value_width = meta_model.cache_widths
-            return LlamaConfig(
-                architectures=[SHARED_KEYS],
-                num_attention_heads=1,
-                num_key_value_heads=1,
-                head_dim=key_width,
-                v_head_dim=value_width,
-                **fields,
-            )
+            fields |= {"head_dim": key_width, "v_head_dim": value_width}
+            if isinstance(meta_model, DeepseekV4):
+                fields |= window_pool.config_fields(meta_model.cache_shapes)
+            return LlamaConfig(architectures=[SHARED_KEYS], num_attention_heads=1, num_key_value_heads=1, **fields)
 
         fields["architectures"] = [family.architectures[real_config.model_type]]
         fields["head_dim"] = _head_size(real_config)

@@ -149,6 +149,8 @@ def _checked_server_args(arguments: list[str]) -> ServerArgs:
 
     from samebits.loading import mtp
     from samebits.loading.checkpoint import Checkpoint
+    from samebits.models.deepseek_v4 import DeepseekV4
+    from samebits.sglang_plugin import window_pool
     from samebits.sglang_plugin.refusals import check_flags, check_tensor_parallelism
 
     folder = arguments[arguments.index("--model-path") + 1]
@@ -156,8 +158,14 @@ def _checked_server_args(arguments: list[str]) -> ServerArgs:
     model = checkpoint.build(torch.device("meta"))
     if speculation_flags.drafter_name() == speculation_flags.MTP:
         mtp.checked_files(checkpoint)
-    server_args = prepare_server_args(_flags_for_model(model, arguments) + arguments)
+    arguments = _flags_for_model(model, arguments) + arguments
+    if isinstance(model, DeepseekV4):
+        cache_tokens = _flag_value(arguments, "--max-total-tokens") or ""
+        arguments = window_pool.default_flags(int(cache_tokens) if cache_tokens.isdigit() else None) + arguments
+    server_args = prepare_server_args(arguments)
     check_flags(server_args)
+    if isinstance(model, DeepseekV4):
+        window_pool.check_flags(server_args)
     if server_args.nnodes != Machines.from_flags(arguments).count:  # then the launcher has set up another network
         raise InvalidInputError("write --nnodes in full, and on the command line")
     if server_args.tp_size % server_args.nnodes:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from samebits import adapters, head
-from samebits.batch import Batch, KVCache, MixedLora
+from samebits.batch import Batch, MixedLora
 from samebits.errors import InvalidInputError
 from samebits.head.sampling import Sampling
 from samebits.kernels import select
@@ -18,6 +18,7 @@ from samebits.program import Program
 from samebits.testing.synthetic import hashed_adapter, write_adapter, write_checkpoint
 from tests.support import statement, tiny
 from tests.support.assertions import assert_close, assert_same_bits, assert_same_logprobs, numpy
+from tests.support.caches import PagedCache
 from tests.support.checkpoints import edited
 from tests.support.data import normal
 from tests.support.quantising import deepseek_name, one_by_one, write_published
@@ -69,13 +70,7 @@ def assert_a_kv_cache_keeps_the_bits(folder, kernels):
 
     matmul_names = [name for matmul in model.matmuls for name in matmul.routed_names or [matmul.name]]
     lora_slots = kernels.lora_slots(matmul_names, 2, 64)
-    # A read of a slot that was never written would give NaN.
-    cache_by_layer = [
-        [torch.full((2 * length, 1, width), torch.nan, device=device).bfloat16() for width in model.cache_widths]
-        for _ in model.layers
-    ]
-    shuffled_slots = np.random.default_rng(0).permutation(2 * length).reshape(2, length)
-    page_table = torch.tensor(shuffled_slots, dtype=torch.int32, device=device)
+    paged = PagedCache(model, sequences=2, length=length, device=device)
     both = torch.tensor([0, 1], device=device)
 
     def chunk(start, stop):
@@ -83,9 +78,9 @@ def assert_a_kv_cache_keeps_the_bits(folder, kernels):
         positions = torch.arange(start, stop, device=device).repeat(2)
         is_decode = count == 1
         starts = None if is_decode else torch.tensor([0, count, 2 * count], device=device)
-        sequences = Sequences(positions, starts, count, page_table, both)
+        sequences = Sequences(positions, starts, count, paged.page_table, both)
         lora = MixedLora(lora_slots, both.int().repeat_interleave(count))
-        cache = KVCache(cache_by_layer.__getitem__, page_table[:, start:stop].flatten().long())
+        cache = paged.for_positions(start, stop)
         return model(Batch(kernels, token_ids[:, start:stop].flatten().to(device), sequences, lora, cache))
 
     with torch.no_grad():
