@@ -69,7 +69,6 @@ class CacheColumns(NamedTuple):
 
     layer: int
     buffer: int  # KEY_BUFFER or VALUE_BUFFER
-    start: int = 0  # the first column
 
 
 KEY_BUFFER = 0
@@ -84,7 +83,7 @@ def with_past(batch: Batch, x: Tensor, place: CacheColumns) -> Tensor:
     if batch.cache is None:
         return x
     buffer = batch.cache.layer(place.layer)[place.buffer]
-    columns = buffer[:, 0, place.start : place.start + x.shape[1]]
+    columns = buffer[:, 0, : x.shape[1]]
     columns[batch.cache.slots] = x
     return columns
 

@@ -112,8 +112,7 @@ def _set_up_for_plugin() -> list[str]:
 
 def _cpu_cache_tokens(model: LanguageModel, arguments: list[str]) -> int:
     """Size the KV cache for the whole context, if that leaves the other servers on this machine most of its memory."""
-    given_context = _flag_value(arguments, "--context-length") or ""
-    context = int(given_context) if given_context.isdigit() else model.context_length
+    context = _whole_number(arguments, "--context-length") or model.context_length
     affordable_bytes = int(psutil.virtual_memory().total * _CPU_CACHE_SHARE_OF_MEMORY)
     affordable_tokens = affordable_bytes // max(1, model.cache_bytes_per_token)
     return max(_MIN_CPU_CACHE_TOKENS, min(context + _CACHE_MARGIN_TOKENS, affordable_tokens))
@@ -130,6 +129,26 @@ def _flags_for_model(model: LanguageModel, arguments: list[str]) -> list[str]:
         if model.recurrent:
             flags.append("--max-mamba-cache-size=128")
     return flags
+
+
+def _whole_number(arguments: list[str], flag: str) -> int | None:
+    """Return a flag's value if it is a plain integer. Anything else is left to SGLang's parser."""
+    value = _flag_value(arguments, flag) or ""
+    return int(value) if value.removeprefix("-").isdecimal() else None
+
+
+def _with_window_pool(arguments: list[str]) -> list[str]:
+    """Add the flags of DeepSeek-V4's cache: its defaults before the user's, and sizes that it needs after them."""
+    from samebits.sglang_plugin import window_pool
+
+    arguments = window_pool.default_flags(_whole_number(arguments, "--max-total-tokens")) + arguments
+    fitted = window_pool.fitted_flags(
+        page_size=_whole_number(arguments, "--page-size") or 1,
+        chunk_size=_whole_number(arguments, "--chunked-prefill-size"),
+    )
+    if fitted:
+        print(f"samebits: DeepSeek-V4's cache runs with {' '.join(fitted)}", file=sys.stderr)
+    return arguments + fitted
 
 
 def _bind_ranks_to_cores(ranks: int) -> None:
@@ -160,8 +179,7 @@ def _checked_server_args(arguments: list[str]) -> ServerArgs:
         mtp.checked_files(checkpoint)
     arguments = _flags_for_model(model, arguments) + arguments
     if isinstance(model, DeepseekV4):
-        cache_tokens = _flag_value(arguments, "--max-total-tokens") or ""
-        arguments = window_pool.default_flags(int(cache_tokens) if cache_tokens.isdigit() else None) + arguments
+        arguments = _with_window_pool(arguments)
     server_args = prepare_server_args(arguments)
     check_flags(server_args)
     if isinstance(model, DeepseekV4):

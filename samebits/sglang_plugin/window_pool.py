@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
 _MIN_WINDOW_SLOTS = 8192  # so that a small cache still has room for a batch
+_UNCHUNKED = -1  # as a --chunked-prefill-size
 _UNUSED_WIDTH = 8  # of the keys and values that SGLang allocates
 # These would move or resize SGLang's buffers, and leave ours as they are.
 _REFUSED_FLAGS = (
@@ -61,11 +62,22 @@ def default_flags(cache_tokens: int | None) -> list[str]:
     return [f"--page-size={PAGE_SIZE}", f"--swa-full-tokens-ratio={share}"]
 
 
+def fitted_flags(*, page_size: int, chunk_size: int | None) -> list[str]:
+    """Return flags that override the given sizes with the nearest that this cache can take. They change no bit."""
+    fitted_page_size = math.lcm(page_size, PAGE_SIZE)
+    flags = [] if fitted_page_size == page_size else [f"--page-size={fitted_page_size}"]
+    if chunk_size == _UNCHUNKED:  # A whole prompt must then fit the window pool.
+        flags.append("--swa-full-tokens-ratio=1")
+    elif chunk_size and chunk_size % fitted_page_size:
+        flags.append(f"--chunked-prefill-size={math.ceil(chunk_size / fitted_page_size) * fitted_page_size}")
+    return flags
+
+
 def check_flags(server_args: ServerArgs) -> None:
     """Refuse the flags and variables under which SGLang's slots would not describe our buffers."""
     if server_args.page_size % PAGE_SIZE:
         raise UnsupportedError(f"DeepSeek-V4's cache needs a --page-size that is a multiple of {PAGE_SIZE}")
-    if server_args.chunked_prefill_size == -1 and server_args.swa_full_tokens_ratio < 1:
+    if server_args.chunked_prefill_size == _UNCHUNKED and server_args.swa_full_tokens_ratio < 1:
         raise UnsupportedError(
             "--chunked-prefill-size -1 needs --swa-full-tokens-ratio 1: a whole prompt must then fit the window pool"
         )

@@ -63,6 +63,19 @@ def test_flags_that_would_miss_its_buffers_are_refused(flag, message):
         window_pool.check_flags(SimpleNamespace(**defaults | flag))
 
 
+@pytest.mark.parametrize(
+    ("page_size", "chunk_size", "flags"),
+    [
+        (16, 256, []),
+        (1, 50, ["--page-size=16", "--chunked-prefill-size=64"]),
+        (24, None, ["--page-size=48"]),
+        (16, -1, ["--swa-full-tokens-ratio=1"]),
+    ],
+)
+def test_sizes_that_other_families_take_are_fitted_to_it(page_size, chunk_size, flags):
+    assert window_pool.fitted_flags(page_size=page_size, chunk_size=chunk_size) == flags
+
+
 def assert_long_requests_are_exact(served):
     """Each outgrows the window pool, by its prompt or by its output, and a second turn finds the first in the cache."""
     assert f"swa_layer_tokens={WINDOW_SLOTS}" in served.sampler.log.read_text()
