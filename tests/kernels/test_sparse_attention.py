@@ -8,6 +8,7 @@ from samebits.batch import Batch
 from samebits.kernels.records import KeyLocations, SelectedKeys, score_scale
 from samebits.layers import rope
 from samebits.layers.compressed_attention import _Compressor
+from samebits.layers.compressed_cache import Past
 from samebits.ops import sparse_attention
 from tests.kernels.inputs import on_device, randomise
 from tests.support import statement
@@ -118,7 +119,8 @@ def test_the_compressor_follows_the_rule(kernels, overlap):
     x = normal(rng, kernels, 20, 24)
 
     # The sequence of 17 tokens is packed behind another.
-    entries = layer(x, angles.to(kernels.device), Batch.packed(kernels, [0] * 20, [3, 17], {}), 0, 0)[3:]
+    batch = Batch.packed(kernels, [0] * 20, [3, 17], {})
+    entries = layer(x, angles.to(kernels.device), batch, Past(), cached_as="attention")[3:]
 
     projected = statement.linear(numpy(x[3:]), numpy(layer.inputs.weight), kernels.accumulator)
     values, gates = np.split(projected, 2, axis=1)

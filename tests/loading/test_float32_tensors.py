@@ -60,6 +60,7 @@ def test_gated_deltanets_float32_tensors_are_not_rounded(hybrid, tmp_path, nativ
     assert digest(folder, legacy_weights=True) == program(folder).legacy_weights_digest == digest(hybrid)
 
 
+@pytest.mark.full
 def test_rollouts_from_rounded_weights_verify_with_the_flag_that_their_mismatch_names(hybrid, unrounded):
     line = json.dumps({"prompt_ids": SEQUENCE[:20], "output_ids": SEQUENCE[20:]})
     scored = samebits("score", "-", "--model", hybrid, stdin=line)

@@ -68,6 +68,7 @@ def assert_exact_with_a_retraction(url, model, trial):
     pytest.fail("no request with edits was retracted")
 
 
+@pytest.mark.full
 def test_edits_survive_chunked_prefill_the_prefix_cache_and_retraction(sampler, model):
     answers = assert_exact_with_a_retraction(sampler.url, model, paused_trial())
     assert answers[0].meta["cached_tokens"] > 0

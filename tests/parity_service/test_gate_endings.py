@@ -44,6 +44,13 @@ def relay(relayed):
 
 
 @pytest.fixture
+def own_relay(servers):
+    """A relay for one test. At the shared one, a late call from an earlier test's cancelled gate may come first."""
+    with Relay(servers.sampler.url) as relay:
+        yield relay
+
+
+@pytest.fixture
 def command(relayed, model, tmp_path):
     """Makes the arguments of a run that writes every file."""
 
@@ -269,34 +276,34 @@ def test_a_mismatch_outlives_the_parity_service(stack, relay, model, command, tm
     assert "UNAVAILABLE" in read_reports(tmp_path, "mismatch")["error"]
 
 
-def test_an_error_in_the_diagnosis_costs_only_the_cause(relay, model):
+def test_an_error_in_the_diagnosis_costs_only_the_cause(own_relay, model):
     def handle(call):
-        relay.script = go_down
+        own_relay.script = go_down
         call.forward(edit=set_logprob(-0.123))
 
-    relay.script = handle
-    report = run_gate(relay, model, probes=["long-output"])
+    own_relay.script = handle
+    report = run_gate(own_relay, model, probes=["long-output"])
     assert exit_code(report) == 1
     assert report.diagnosis.cause == pb.CAUSE_UNSPECIFIED
     assert "the disk is on fire" in report.summary
     assert diagnosis_lines(report)["Needs"] == "272 generated tokens"
 
 
-def test_a_fault_that_shows_once_is_a_mismatch_without_an_invented_cause(relay, model):
+def test_a_fault_that_shows_once_is_a_mismatch_without_an_invented_cause(own_relay, model):
     def handle(call):
-        relay.reset()
+        own_relay.reset()
         call.forward(edit=set_logprob(-0.123))
 
-    relay.script = handle
-    report = run_gate(relay, model, probes=["burst"])
+    own_relay.script = handle
+    report = run_gate(own_relay, model, probes=["burst"])
     assert exit_code(report) == 1
     assert report.diagnosis.cause == pb.CAUSE_UNSPECIFIED
     assert report.diagnosis.conditions[-1] == "something that did not happen again"
 
 
-def test_an_unreadable_answer_does_not_hide_a_mismatch_in_its_batch(relay, model):
-    relay.script = lambda call: call.forward(edit=set_logprob(-0.123), edit_first=dict.clear)
-    report = run_gate(relay, model, probes=["burst"])
+def test_an_unreadable_answer_does_not_hide_a_mismatch_in_its_batch(own_relay, model):
+    own_relay.script = lambda call: call.forward(edit=set_logprob(-0.123), edit_first=dict.clear)
+    report = run_gate(own_relay, model, probes=["burst"])
     assert exit_code(report) == 1
     assert report.verdict.rollouts == 5
     assert report.incomplete
@@ -325,15 +332,15 @@ def return_an_unknown_token(answer):
         (return_an_unknown_token, "outside the vocabulary"),
     ],
 )
-def test_an_answer_that_would_mislead_a_trainer_is_a_mismatch(relay, model, edit, words):
-    relay.script = lambda call: call.forward(edit=edit)
-    report = run_gate(relay, model, probes=["alone"])
+def test_an_answer_that_would_mislead_a_trainer_is_a_mismatch(own_relay, model, edit, words):
+    own_relay.script = lambda call: call.forward(edit=edit)
+    report = run_gate(own_relay, model, probes=["alone"])
     assert exit_code(report) == 1
     assert words in report.summary
 
 
-def test_other_weights_are_a_mismatch_even_if_the_sampler_refuses_the_probes(relay, teacher):
-    relay.script = fail
-    report = run_gate(relay, teacher)
+def test_other_weights_are_a_mismatch_even_if_the_sampler_refuses_the_probes(own_relay, teacher):
+    own_relay.script = fail
+    report = run_gate(own_relay, teacher)
     assert exit_code(report) == 1
     assert report.diagnosis.cause == pb.CAUSE_WRONG_WEIGHTS

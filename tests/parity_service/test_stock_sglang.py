@@ -16,6 +16,8 @@ from tests.parity_service.gating import SMALL_SAMPLER_FLAGS, run_gate, statuses
 from tests.support.paths import ROOT
 from tests.support.relay import Relay, set_logprob
 
+pytestmark = pytest.mark.full  # a stock SGLang is slow to start
+
 PROBES = ["alone", "temperature", "top-p", "all-filters", "greedy", "prefill-against-decode", "adapter"]
 
 

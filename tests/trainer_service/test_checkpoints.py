@@ -26,6 +26,7 @@ def scored_by(server, export_path):
     return ServiceClient(server.address).create_sampling_client(export_path).compute_logprobs(PROMPT).result()
 
 
+@pytest.mark.full
 def test_a_restarted_trainer_resumes_on_the_same_bits(stack, model, servers):
     """A named export outlives both the restart and the eviction of unnamed ones."""
     original = stack.start("trainer", model, "--keep-adapters", 1)

@@ -104,7 +104,13 @@ def run_loss(server, session, *, data, name, options):
     return output, gradients(server, session)
 
 
-@pytest.mark.parametrize("lengths", [(1,), (40, 1, 301, 7, 64, 33, 90, 2, *[50] * 20)], ids=["one token", "ragged"])
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        pytest.param((1,), id="one token"),
+        pytest.param((40, 1, 301, 7, 64, 33, 90, 2, *[50] * 20), id="ragged", marks=pytest.mark.full),
+    ],
+)
 def test_outputs_have_one_ranks_bits_and_gradients_match_for_every_objective(lone, spread, start, lengths):
     data = [rich(seed, length) for seed, length in enumerate(lengths)]
     is_ragged = len(lengths) > 1
