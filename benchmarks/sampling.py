@@ -10,7 +10,7 @@ import torch
 from common import HAS_GPU, LORA_RANK, random_tokens, report
 
 from samebits.loading.checkpoint import Checkpoint
-from samebits.sampler.client import SamplerClient
+from samebits.sampler.client import SamplerClient, in_chunks
 from samebits.sampler.generate import parse_answer
 from samebits.testing.stack import Server, Stack
 from samebits.testing.synthetic import write_adapter
@@ -117,7 +117,7 @@ def load_adapters(count: int, *, stack: Stack, model: Path, service: ServiceClie
 
     async def upload_to_sampler() -> None:
         for digest, folder in folders.items():
-            await client.upload(digest, (folder / "adapter_model.safetensors").read_bytes())
+            await client.upload(digest, in_chunks([(folder / "adapter_model.safetensors").read_bytes()]))
 
     asyncio.run(upload_to_sampler())
     return list(folders)

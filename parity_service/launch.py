@@ -26,6 +26,7 @@ from samebits.serving.adapter_store import AdapterStore
 from samebits.serving.model_service import ModelService
 from samebits.serving.ranks import Message, Ranks, Tensors
 from samebits.serving.server import Services, serve
+from samebits.serving.shared_versions import share
 from samebits_client.v1 import gate_pb2_grpc, parity_pb2_grpc
 
 
@@ -59,7 +60,7 @@ async def _serve(settings: ParitySettings, scorer: Scorer, model_thread: Executo
         services: Services = {
             "ParityService": partial(parity_pb2_grpc.add_ParityServiceServicer_to_server, service),
             "GateService": partial(gate_pb2_grpc.add_GateServiceServicer_to_server, service),
-            "ModelService": ModelService(scorer.program, stores).add_to,
+            "ModelService": ModelService(scorer.program, stores, max_adapter_mib=settings.max_adapter_mib).add_to,
         }
         await serve("parity service", settings, services)
 
@@ -80,6 +81,7 @@ async def _lead(settings: ParitySettings, ranks: Ranks[Scorer], heartbeat: Path 
 
     scorer = ranks.engine
     scorer.dispatch = run_on_all_ranks
+    scorer.share = partial(share, ranks)
     async with rank_process.leading(ranks, heartbeat):
         await _serve(settings, scorer, ranks.thread)
 

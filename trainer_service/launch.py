@@ -39,10 +39,11 @@ def _join_ranks(settings: TrainerSettings, rendezvous: str) -> Ranks[Engine]:
 
 async def _serve(trainer: Trainer, ranks: Ranks[Engine], settings: TrainerSettings, heartbeat: Path | None) -> None:
     """Serve gRPC, and Tinker's API if it is asked for, until a signal stops the server."""
+    model_service = ModelService(trainer.program, trainer.adapter_store, max_adapter_mib=settings.max_adapter_mib)
     services = {
         "TrainerService": TrainerService(trainer).add_to,
         "SamplingService": SamplingService(trainer).add_to,
-        "ModelService": ModelService(trainer.program, trainer.adapter_store).add_to,
+        "ModelService": model_service.add_to,
     }
     tinker_server = None
     if settings.tinker_port:

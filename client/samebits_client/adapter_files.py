@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
+from typing import BinaryIO
 
 from samebits_client.v1.types_pb2 import FileChunk
 
@@ -23,6 +24,21 @@ def to_chunks(files: Mapping[str, bytes | memoryview]) -> Iterator[FileChunk]:
     for name, data in files.items():
         for start in range(0, max(len(data), 1), _CHUNK_BYTES):
             yield FileChunk(name=name, data=bytes(data[start : start + _CHUNK_BYTES]))
+
+
+def read_chunks(name: str, file: BinaryIO) -> Iterator[FileChunk]:
+    """Read a file in chunks that each fit in one gRPC message.
+
+    Args:
+        name: The name that the chunks carry.
+        file: An open file.
+
+    Yields:
+        The chunks. An empty file has one empty chunk, so that its name arrives.
+    """
+    yield FileChunk(name=name, data=file.read(_CHUNK_BYTES))
+    while data := file.read(_CHUNK_BYTES):
+        yield FileChunk(name=name, data=data)
 
 
 def from_chunks(chunks: Iterable[FileChunk]) -> dict[str, bytes]:

@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, from_chunks, to_chunks, write_chunks
+from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, read_chunks, to_chunks, write_chunks
 from samebits_client.channel import Tls, open_channel
 from samebits_client.errors import (
     REQUEST_ID_KEY,
@@ -199,13 +200,14 @@ class Connection:
         Raises:
             OSError: If one of the two files cannot be read.
             ServiceError: `INVALID_ARGUMENT` if the adapter does not fit the model, or cannot be served exactly.
+                `RESOURCE_EXHAUSTED` if it is over the server's `--max-adapter-mib`.
         """
-        files = {name: Path(folder, name).read_bytes() for name in (CONFIG_FILE, WEIGHTS_FILE)}
+        config = Path(folder, CONFIG_FILE).read_bytes()
 
         def upload(_: object) -> model_pb2.UploadAdapterResponse:
-            # Each try needs a stream of its own.
-            requests = (model_pb2.UploadAdapterRequest(chunk=chunk) for chunk in to_chunks(files))
-            return self._model_stub.UploadAdapter(requests)
+            with Path(folder, WEIGHTS_FILE).open("rb") as weights:  # Each try needs a stream of its own.
+                chunks = chain(to_chunks({CONFIG_FILE: config}), read_chunks(WEIGHTS_FILE, weights))
+                return self._model_stub.UploadAdapter(model_pb2.UploadAdapterRequest(chunk=chunk) for chunk in chunks)
 
         return self.call(upload, request=None).adapter_digest
 
@@ -247,16 +249,8 @@ class Connection:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise FileExistsError(f"{folder} is not empty, and its files could be taken for the model's")
-
-        def receive_files(request: model_pb2.DownloadModelRequest) -> None:
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
-                write_chunks((reply.chunk for reply in self._model_stub.DownloadModel(request)), Path(partial))
-                for file in list(Path(partial).iterdir()):
-                    file.rename(folder / file.name)
-
         request = model_pb2.DownloadModelRequest(adapter_digest=adapter_digest, max_shard_bytes=max_shard_bytes or 0)
-        self.call(receive_files, request)
-        return folder
+        return self._download(self._model_stub.DownloadModel, request, folder)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """Fetch the base model's tokenizer from the server, once. This needs transformers, but not torch.
@@ -276,16 +270,18 @@ class Connection:
         return self._tokenizer
 
     def _download(self, rpc: Callable[[Any], Iterable[Any]], request: Message, folder: Path) -> Path:
-        """Write the files of a call that streams chunks."""
+        """Write the files of a call that streams chunks. The folder gets them only once all have arrived."""
 
-        def receive_files(request: Message) -> dict[str, bytes]:
-            return from_chunks(reply.chunk for reply in rpc(request))
+        def receive_files(request: Message) -> None:
+            chunks = (reply.chunk for reply in rpc(request))
+            first = list(islice(chunks, 1))  # A refusal comes now, and leaves no folder behind.
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+                write_chunks(chain(first, chunks), Path(partial))
+                for file in list(Path(partial).iterdir()):
+                    file.replace(folder / file.name)
 
-        files = self.call(receive_files, request)
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            plain_name = Path(name).name  # whatever the server sends, nothing is written outside the folder
-            (folder / plain_name).write_bytes(data)
+        self.call(receive_files, request)
         return folder
 
     get_model_info_async = threaded(get_model_info)

@@ -1,6 +1,6 @@
 """The adapters of one gate run: its own seeded ones, and those that it was given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from parity_service.gate.probes.lora import ProbeAdapters
@@ -29,9 +29,9 @@ class GateAdapters:
             self._by_digest[digest] = self._find_given(digest)
         return self._by_digest[digest]
 
-    def to_bytes(self, digest: str) -> bytes:
+    def file_parts(self, digest: str) -> Iterator[memoryview]:
         """Return an adapter as the safetensors file that a sampler is sent."""
-        return self.get(digest).to_bytes(self._program.name)
+        return self.get(digest).file_parts(self._program.name)
 
     def choose(self, info: ServerInfo, given: Sequence[str], *, seed: int, read_only: bool) -> ProbeAdapters:
         """Return the adapters to probe with. A read-only run can use only those that the sampler has loaded."""

@@ -197,7 +197,7 @@ class Gate:
     async def _prepare(self, client: SamplerClient) -> tuple[Bench, Ledger]:
         """Ask the sampler what it is, and plan the probes for it."""
         started = time.monotonic()
-        target = await Target.connect(client, read_adapter=self._adapters.to_bytes)
+        target = await Target.connect(client, read_adapter=self._adapters.file_parts)
         info = target.info
         if self._head_only and not info.returns_hidden_states:
             raise PreconditionError("head-only replay needs a sampler started with --enable-return-hidden-states")
@@ -285,7 +285,7 @@ class Gate:
         digest = case.request.adapter
         if digest:
             files[CONFIG_FILE] = self._adapters.get(digest).config(self._program.name).encode()
-            files[WEIGHTS_FILE] = self._adapters.to_bytes(digest)
+            files[WEIGHTS_FILE] = self._adapters.get(digest).to_bytes(self._program.name)
         return files
 
     async def _reproduction(self, bench: Bench, case: Case) -> Files:

@@ -3,14 +3,14 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from parity_service.gate.server_info import ServerInfo
 from samebits.errors import KeyRefusedError, PreconditionError, SamebitsError, UnavailableError
-from samebits.sampler.client import SamplerClient
+from samebits.sampler.client import ReadAdapter, SamplerClient, in_chunks
 from samebits.sampler.generate import Request
 from samebits.sampler.protocol import TRACE
 
@@ -48,9 +48,9 @@ async def _deadline(client: SamplerClient, seconds: int = _ANSWER_SECONDS) -> As
 
 
 class Target:
-    """A live sampler. `read_adapter` returns the bytes of an adapter that a trial names, to be uploaded."""
+    """A live sampler. `read_adapter` returns the file of an adapter that a trial names, to be uploaded."""
 
-    def __init__(self, client: SamplerClient, info: ServerInfo, read_adapter: Callable[[str], bytes]) -> None:
+    def __init__(self, client: SamplerClient, info: ServerInfo, read_adapter: ReadAdapter) -> None:
         self.info = info
         self._client = client
         self._read_adapter = read_adapter
@@ -58,7 +58,7 @@ class Target:
         self._adapter_names = {digest: name for name, digest in info.loaded_adapters.items()}
 
     @staticmethod
-    async def connect(client: SamplerClient, read_adapter: Callable[[str], bytes]) -> "Target":
+    async def connect(client: SamplerClient, read_adapter: ReadAdapter) -> "Target":
         """Ask the sampler about itself."""
         async with _deadline(client):
             info = await client.json("GET", "/server_info")
@@ -94,11 +94,11 @@ class Target:
         to_unload = []
         try:
             for digest in missing:
-                data = await asyncio.to_thread(self._read_adapter, digest)
+                parts = await asyncio.to_thread(self._read_adapter, digest)
                 to_unload.append(digest)  # the sampler may load it even if its answer never comes
                 try:
                     async with _deadline(self._client):
-                        was_loaded_before = await self._client.upload(digest, data)
+                        was_loaded_before = await self._client.upload(digest, in_chunks(parts))
                 except KeyRefusedError:
                     to_unload.remove(digest)
                     raise

@@ -205,8 +205,8 @@ class Replayer:
             return
         adapter = self._find_adapter(digest)  # even if it is loaded: that may have been for another owner
         if digest not in self._scorer.adapters:
-            tensors, settings = adapter.message()
-            self._scorer.dispatch("load", tensors, digest=digest, settings=settings)
+            self._scorer.share(adapter)
+            self._scorer.dispatch("load", {}, digest=digest)
 
     def _score(self, rollouts: Sequence[Rollout], plan: ReplayPlan, *, head_only: bool) -> list[_Scores]:
         """Run the model on one batch of rollouts, which all have this plan's adapter and accumulator."""

@@ -12,13 +12,15 @@ between ranks. The last two take a packed batch of rollouts:
     edit_...                its logit edits, as `head.edited_outputs` describes them, if any rollout has some
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from samebits import adapters, head
+from samebits import head
+from samebits.adapters import Version
 from samebits.batch import Batch, ReplacedWeights
 from samebits.distributed.group import ALONE, Group, sizes
 from samebits.head.edited_outputs import EditedOutputs
@@ -28,7 +30,8 @@ from samebits.kernels.interface import Kernels
 from samebits.kernels.records import LoraTerm
 from samebits.program import Program
 from samebits.sampler.digests import Digests, row_digests
-from samebits.serving.ranks import Tensors, Worker
+from samebits.serving.ranks import Tensors
+from samebits.serving.shared_versions import VersionWorker
 
 SUPPORT_SIZES = "support_sizes"  # the one tensor from `inspect` that holds no operation's digests
 
@@ -48,17 +51,19 @@ class Dispatch(Protocol):
     def __call__(self, operation: str, tensors: Tensors, **arguments: Any) -> Tensors: ...
 
 
-class Scorer(Worker):
+class Scorer(VersionWorker):
     """Holds the model and a few adapters.
 
-    Callers go through `dispatch`, which runs an operation here. A server with several ranks replaces it by a function
-    that runs the operation on all of them.
+    Callers go through `dispatch`, which runs an operation here, and `share`, which hands over the version to `load`.
+    A server with several ranks replaces them by functions that reach all ranks.
     """
 
     def __init__(self, program: Program, group: Group = ALONE) -> None:
+        super().__init__()
         self.program = program
         self.adapters: dict[str, dict[str, LoraTerm]] = {}  # by digest, the oldest first
         self.dispatch: Dispatch = self._run_here
+        self.share: Callable[[Version], None] = self.keep
         self._shards = Shards(group, program.model.vocabulary, Rows.REPLICATED)
 
     def _run_here(self, operation: str, tensors: Tensors, **arguments: Any) -> Tensors:
@@ -71,12 +76,11 @@ class Scorer(Worker):
             return own
         return select(own.device, accumulator)
 
-    def load(self, tensors: Tensors, digest: str, settings: dict[str, Any]) -> None:
-        """Put an adapter on the device, in place of the oldest if there are too many."""
+    def load(self, tensors: Tensors, digest: str) -> None:
+        """Put a shared adapter on the device, in place of the oldest if there are too many."""
         # Full weights are large, so only the latest stay.
         self.adapters = {key: lora for key, lora in self.adapters.items() if not isinstance(lora, ReplacedWeights)}
-        adapter = adapters.from_message(tensors, settings, self.program)
-        lora = adapter.matmuls(self.program.model, self.program.kernels.device)
+        lora = self.version(digest).matmuls(self.program.model, self.program.kernels.device)
         self._shards.group.numbers(0)  # a barrier: no rank keeps the adapter unless every rank had room for it
         self.adapters[digest] = lora
         if len(self.adapters) > _MAX_ADAPTERS_ON_DEVICE:

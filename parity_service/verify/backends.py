@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -10,10 +11,10 @@ from grpc import StatusCode
 
 from parity_service.options import connect
 from samebits.errors import InvalidInputError
-from samebits.runtime.hub import read_bytes
 from samebits_client import Replayed, Rollout, ServiceError
-from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, to_chunks
+from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, read_chunks
 from samebits_client.v1 import model_pb2, model_pb2_grpc
+from samebits_client.v1.types_pb2 import FileChunk
 
 # RESOURCE_EXHAUSTED is the answer to a rollout or an adapter that is too large for the service.
 _INPUT_ERROR_CODES = (StatusCode.INVALID_ARGUMENT, StatusCode.RESOURCE_EXHAUSTED)
@@ -114,11 +115,13 @@ class RemoteBackend:
         return self._replay_once(rollouts, adapter)
 
     def _upload_trainer_file(self, path: Path) -> str:
-        files = {CONFIG_FILE: b"", WEIGHTS_FILE: read_bytes(path)}  # the trainer's file has its config inside
         stub = model_pb2_grpc.ModelServiceStub(self._client.channel)
 
         def upload(_request: object) -> model_pb2.UploadAdapterResponse:
-            return stub.UploadAdapter(model_pb2.UploadAdapterRequest(chunk=chunk) for chunk in to_chunks(files))
+            with path.open("rb") as file:
+                no_config = FileChunk(name=CONFIG_FILE)  # the trainer's file has its config inside
+                chunks = chain([no_config], read_chunks(WEIGHTS_FILE, file))
+                return stub.UploadAdapter(model_pb2.UploadAdapterRequest(chunk=chunk) for chunk in chunks)
 
         return self._client.call(upload, None).adapter_digest
 

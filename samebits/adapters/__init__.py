@@ -5,6 +5,6 @@ name, and every rollout carries it.
 """
 
 from samebits.adapters.adapter import Adapter, Version
-from samebits.adapters.parsing import from_message, parse, read
+from samebits.adapters.parsing import parse, read
 
-__all__ = ["Adapter", "Version", "from_message", "parse", "read"]
+__all__ = ["Adapter", "Version", "parse", "read"]

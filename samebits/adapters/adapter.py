@@ -1,19 +1,19 @@
 """A LoRA adapter: the digest that names it, its PEFT files, and the LoRA terms that kernels read."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits.adapters import lora
-from samebits.adapters.file import packed
+from samebits.adapters.file import FileLayout, FileStamp, lay_out
 from samebits.adapters.full_weights import FullWeights
 from samebits.adapters.lora import LoraWeights, lora_scale
-from samebits.adapters.peft_format.writing import BaseClass, peft_targets, peft_tensors
+from samebits.adapters.peft_format.writing import BaseClass, in_peft_order, peft_specs, peft_targets
+from samebits.adapters.safetensors_parts import raw_bytes
 from samebits.distributed.group import cut
 from samebits.kernels.records import LoraTerm
 from samebits.layers.linear import TargetModule, is_router
@@ -31,7 +31,7 @@ def adapter_digest(scales: Mapping[str, float], tensor_digests: Mapping[str, lis
 
 @dataclass(frozen=True)
 class Adapter:
-    """A whole adapter on the host.
+    """A whole adapter on the host. If it was read from a file, its tensors are memory-mapped.
 
     A target module may have a rank of its own, which its tensors show, and an alpha of its own in `module_alphas`.
     """
@@ -42,6 +42,7 @@ class Adapter:
     rank_stabilised: bool = False  # PEFT's use_rslora
     module_alphas: Mapping[str, float] = field(default_factory=dict)
     base_class: BaseClass = field(default_factory=BaseClass)  # decides only how its files name things
+    file: FileStamp | None = None  # from which another process can read it too
 
     @cached_property
     def weights(self) -> dict[str, LoraWeights]:
@@ -49,6 +50,15 @@ class Adapter:
         return {
             module: LoraWeights(lora_a, lora_b, alpha=self.module_alphas.get(module, self.alpha))
             for module, (lora_a, lora_b) in self.lora_weights.items()
+        }
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Its tensors, by the keys "MODULE.lora_A" and "MODULE.lora_B"."""
+        return {
+            f"{module}.{kind}": tensor
+            for module, pair in self.lora_weights.items()
+            for kind, tensor in zip(lora.KINDS, pair, strict=True)
         }
 
     @property
@@ -95,9 +105,18 @@ class Adapter:
         """Return the content of adapter_model.safetensors, with the config in its metadata."""
         return b"".join(self.file_parts(base_model))
 
-    def file_parts(self, base_model: str) -> list[memoryview]:
-        """Return that content in parts, most of which are views of the weights."""
-        return packed(peft_tensors(self.weights, self.base_class), self.config(base_model), version=self.format_version)
+    def file_layout(self, base_model: str) -> FileLayout:
+        """Lay that content out. This reads only the tensors' shapes."""
+        specs = peft_specs(self.weights, self.base_class)
+        return lay_out(specs, config=self.config(base_model), version=self.format_version)
+
+    def file_parts(self, base_model: str) -> Iterator[memoryview]:
+        """Yield that content tensor by tensor."""
+        layout = self.file_layout(base_model)
+        tensors = self.tensors
+        yield memoryview(layout.header)
+        for key in layout.tensors:
+            yield raw_bytes(in_peft_order(key, tensors[key]))
 
     def matmuls(self, model: LanguageModel, device: torch.device) -> dict[str, LoraTerm]:
         """Return the LoRA term of each adapted matmul, for the layers, experts and outputs that this rank holds."""
@@ -109,25 +128,11 @@ class Adapter:
             held = _held_part(self.weights[target.name], target)
             term = terms[target.matmul]
             term.lora_a[block.a_index] = block.scaled(held.lora_a)
-            term.lora_b[block.b_index] = held.lora_b
+            term.lora_b[block.b_index] = held.lora_b.to(device)  # It may be permuted, which a GPU undoes quickly.
         for layer in model.matmuls:
             if layer.name in terms:
                 terms |= layer.routed(terms[layer.name])
         return terms
-
-    def message(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return its tensors and its settings, in the form that goes to other ranks."""
-        tensors = {}
-        for module, weights in self.weights.items():
-            tensors[f"{module}.lora_A"] = weights.lora_a
-            tensors[f"{module}.lora_B"] = weights.lora_b
-        settings = {
-            "rank": self.rank,
-            "alpha": self.alpha,
-            "rank_stabilised": self.rank_stabilised,
-            "module_alphas": dict(self.module_alphas),
-        }
-        return tensors, settings
 
 
 Version = Adapter | FullWeights  # what an adapter's digest can name

@@ -1,16 +1,15 @@
 """The one file in which an adapter or full weights travel: adapter_model.safetensors, with the config inside."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import safetensors.torch
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from samebits.adapters import safetensors_parts
+from samebits.adapters.safetensors_parts import TensorSpec
 from samebits.errors import InvalidInputError, UnsupportedError
 
 DIGEST = re.compile("[0-9a-f]{32}")  # the form of an adapter's name
@@ -18,46 +17,61 @@ DIGEST = re.compile("[0-9a-f]{32}")  # the form of an adapter's name
 # Version 2 adds ranks and alphas for single modules, LoRA on routers, and the component "all".
 # A file has the oldest version that holds it.
 _READABLE_VERSIONS = ("1", "2")
-_HEADER_LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
-_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.float8_e4m3fn: "F8_E4M3"}
+
+
+class FileLayout(NamedTuple):
+    """All of a file but its tensors' values, so that it can be written a few of them at a time."""
+
+    header: bytes
+    tensors: dict[str, TensorSpec]  # by their keys in the version's `tensors`, in the order in which their bytes follow
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(spec.size for spec in self.tensors.values())
+
+
+def lay_out(specs: Mapping[str, TensorSpec], *, config: str, version: int) -> FileLayout:
+    """Lay out the file of these tensors, with the text of adapter_config.json in its metadata."""
+    # With the widest type first, every tensor is aligned.
+    keys = sorted(specs, key=lambda key: (-specs[key].dtype.itemsize, specs[key].name))
+    in_order = {key: specs[key] for key in keys}
+    metadata = {"samebits_version": str(version), "adapter_config": config}
+    return FileLayout(safetensors_parts.header(in_order.values(), metadata), in_order)
+
+
+class FileStamp(NamedTuple):
+    """A file as it was when it was read. Writing to it, or replacing it, changes the stamp."""
+
+    path: str
+    size: int
+    modified_ns: int
+
+    @staticmethod
+    def of(path: Path) -> "FileStamp":
+        status = path.stat()
+        return FileStamp(str(path.absolute()), size=status.st_size, modified_ns=status.st_mtime_ns)
+
+    def is_current(self) -> bool:
+        """Say whether this machine has the file, unchanged."""
+        try:
+            return FileStamp.of(Path(self.path)) == self
+        except OSError:
+            return False
 
 
 class AdapterFile(NamedTuple):
     tensors: dict[str, Tensor]
     config: str  # the text of adapter_config.json; empty in a file that PEFT wrote
+    stamp: FileStamp
 
 
-def packed(tensors: Mapping[str, Tensor], config: str, version: int = 1) -> list[memoryview]:
-    """Return the parts of the file with these tensors, and with the text of adapter_config.json in its metadata.
-
-    The parts are the header, and then each tensor's own memory. The safetensors library would copy all of that twice.
-    """
-    header: dict[str, object] = {
-        "__metadata__": {"format": "pt", "samebits_version": str(version), "adapter_config": config}
-    }
-    parts = []
-    start = 0
-    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # so that each is aligned
-        tensor = tensors[name]
-        end = start + tensor.nbytes
-        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
-        parts.append(tensor.flatten().view(torch.uint8).numpy().data)
-        start = end
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % _HEADER_LENGTH_BYTES)
-    return [memoryview(len(text).to_bytes(_HEADER_LENGTH_BYTES, "little") + text), *parts]
-
-
-def unpacked(weights: bytes | Path) -> AdapterFile:
-    """Read such a file, or one that PEFT wrote. A path is memory-mapped, and not copied."""
+def mapped_file(path: Path) -> AdapterFile:
+    """Memory-map such a file, or one that PEFT wrote. Its tensors take only memory that the machine can spare."""
     try:
-        if isinstance(weights, Path):
-            with safe_open(weights, "pt") as file:
-                tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
-                metadata = file.metadata() or {}
-        else:
-            tensors = safetensors.torch.load(weights)
-            metadata = _metadata(weights)
+        stamp = FileStamp.of(path)
+        with safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+            metadata = file.metadata() or {}
     except (SafetensorError, OSError, KeyError, ValueError, RuntimeError) as error:
         raise InvalidInputError(f"the adapter's weights are not a safetensors file: {error}") from error
 
@@ -66,11 +80,4 @@ def unpacked(weights: bytes | Path) -> AdapterFile:
         raise UnsupportedError(
             f"the adapter has format version {version}; this release reads {' and '.join(_READABLE_VERSIONS)}"
         )
-    return AdapterFile(tensors, config=metadata.get("adapter_config", ""))
-
-
-def _metadata(content: bytes) -> dict[str, str]:
-    """Read the metadata from a file's bytes, which the safetensors library can do only from a path."""
-    header_length = int.from_bytes(content[:_HEADER_LENGTH_BYTES], "little")
-    header = json.loads(content[_HEADER_LENGTH_BYTES : _HEADER_LENGTH_BYTES + header_length])
-    return header.get("__metadata__") or {}
+    return AdapterFile(tensors, config=metadata.get("adapter_config", ""), stamp=stamp)

@@ -5,7 +5,7 @@ They are named, stored and sent as an adapter is, so the rest of the system need
 
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.adapters.file import packed
+from samebits.adapters.file import FileLayout, FileStamp, lay_out
+from samebits.adapters.safetensors_parts import TensorSpec, raw_bytes
 from samebits.batch import ReplacedWeights
 from samebits.errors import InvalidInputError
 from samebits.kernels.quantised import Matrix, Quantised
@@ -27,6 +28,7 @@ from samebits.program import Program
 PEFT_TYPE = "SAMEBITS_FULL_WEIGHTS"  # which PEFT refuses, so it cannot take these for an adapter
 
 _FP8_NAN = 0x7F  # with either sign bit; E4M3 has no infinity
+_CHECKED_VALUES = 1 << 22  # at a time
 _TypeAndShape = tuple[torch.dtype, list[int]]
 
 
@@ -47,12 +49,37 @@ def full_weights_digest(tensor_digests: Mapping[str, str]) -> str:
     return json_digest([PEFT_TYPE, tensor_digests])
 
 
+def _config(chosen: Sequence[str], *, digest: str, base_model: str) -> str:
+    settings = {
+        "peft_type": PEFT_TYPE,
+        "base_model_name_or_path": base_model,
+        "components": list(chosen),
+        "digest": digest,
+    }
+    return json.dumps(settings, indent=2)
+
+
+def file_layout(
+    tensors: Mapping[str, _TypeAndShape], chosen: Sequence[str], *, digest: str, base_model: str
+) -> FileLayout:
+    """Lay out the file of a version, from the types and shapes of its `flattened` tensors."""
+    specs = {name: TensorSpec(name, dtype, shape) for name, (dtype, shape) in tensors.items()}
+    version = 2 if components.ALL in chosen else 1
+    return lay_out(specs, config=_config(chosen, digest=digest, base_model=base_model), version=version)
+
+
 @dataclass(frozen=True)
 class FullWeights:
-    """One version of some components' weights, on the host."""
+    """One version of some components' weights, on the host. If it was read from a file, it is memory-mapped."""
 
     components: Sequence[str]
     matrices: Mapping[str, Matrix]  # by the checkpoint's names, and encoded as the base model is
+    file: FileStamp | None = None  # from which another process can read it too
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Its plain tensors, with codes as bytes."""
+        return flattened(self.matrices)
 
     @cached_property
     def digest(self) -> str:
@@ -62,26 +89,27 @@ class FullWeights:
 
     def config(self, base_model: str) -> str:
         """Return the text of adapter_config.json."""
-        settings = {
-            "peft_type": PEFT_TYPE,
-            "base_model_name_or_path": base_model,
-            "components": list(self.components),
-            "digest": self.digest,
-        }
-        return json.dumps(settings, indent=2)
+        return _config(self.components, digest=self.digest, base_model=base_model)
 
     def to_bytes(self, base_model: str) -> bytes:
         """Return the content of adapter_model.safetensors, in which codes have their FP8 type."""
         return b"".join(self.file_parts(base_model))
 
-    def file_parts(self, base_model: str) -> list[memoryview]:
-        """Return that content in parts, which are views of the weights."""
+    def file_layout(self, base_model: str) -> FileLayout:
+        """Lay that content out."""
         tensors = {
-            name: tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
-            for name, tensor in flattened(self.matrices).items()
+            name: (torch.float8_e4m3fn if tensor.dtype == torch.uint8 else tensor.dtype, list(tensor.shape))
+            for name, tensor in self.tensors.items()
         }
-        version = 2 if components.ALL in self.components else 1
-        return packed(tensors, self.config(base_model), version=version)
+        return file_layout(tensors, self.components, digest=self.digest, base_model=base_model)
+
+    def file_parts(self, base_model: str) -> Iterator[memoryview]:
+        """Yield that content tensor by tensor."""
+        layout = self.file_layout(base_model)
+        tensors = self.tensors
+        yield memoryview(layout.header)
+        for name in layout.tensors:
+            yield raw_bytes(tensors[name])
 
     def read(self, name: str, part: tuple[slice, ...]) -> Matrix:
         """Return part of a matrix. With this, a layer fills its weight as it would from a checkpoint."""
@@ -96,12 +124,8 @@ class FullWeights:
             matrices[weight.name] = matrix
         return ReplacedWeights(matrices)
 
-    def message(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return its tensors and its settings, in the form that goes to other ranks."""
-        return flattened(self.matrices), {"components": list(self.components)}
-
     @staticmethod
-    def from_message(tensors: Mapping[str, Tensor], chosen: Collection[str], program: Program) -> "FullWeights":
+    def from_tensors(tensors: Mapping[str, Tensor], chosen: Collection[str], program: Program) -> "FullWeights":
         """Rebuild the weights of the chosen components from `flattened` tensors."""
         matrices: dict[str, Matrix] = {}
         for name, held in components.tensors(program.components, chosen).items():
@@ -123,12 +147,12 @@ def check_components(chosen: object, program: Program) -> None:
             raise InvalidInputError(f"the component '{name}' is stored in 4 bits, and only bf16 and FP8 are trained")
 
 
-def parse(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], program: Program) -> FullWeights:
-    """Check a file's content. Every tensor must be there, encoded as the base model's, with the stated digest."""
+def from_file(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], program: Program) -> FullWeights:
+    """Check that a file has every tensor, encoded as the base model's. This reads none of their values."""
     check_components(settings.get("components"), program)
     chosen = settings["components"]
 
-    expected = _expected_tensors(chosen, program)
+    expected = expected_tensors(chosen, program)
     found = {name: (tensor.dtype, list(tensor.shape)) for name, tensor in tensors.items()}
     for name in sorted(found | expected):
         if found.get(name) != expected.get(name):
@@ -136,19 +160,22 @@ def parse(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], program: P
                 f"the weights' {name} is {found.get(name, 'missing')},"
                 f" but this model needs {expected.get(name, 'none')}"
             )
-    for name, tensor in tensors.items():
-        if not _is_finite(tensor):
+    return FullWeights.from_tensors(tensors, chosen, program)
+
+
+def check_values(weights: FullWeights, stated_digest: object) -> None:
+    """Check that the weights are finite, and have the digest that their config states."""
+    for name, tensor in weights.tensors.items():
+        if not all(map(_is_finite, tensor.flatten().split(_CHECKED_VALUES))):
             raise InvalidInputError(f"the weights' {name} holds NaN or infinity")
-
-    weights = FullWeights.from_message(tensors, chosen, program)
-    if settings.get("digest") != weights.digest:
+    if stated_digest != weights.digest:
         raise InvalidInputError(
-            f"the weights fail their checksum: they have the digest {weights.digest}, not {settings.get('digest')!r}"
+            f"the weights fail their checksum: they have the digest {weights.digest}, not {stated_digest!r}"
         )
-    return weights
 
 
-def _expected_tensors(chosen: Collection[str], program: Program) -> dict[str, _TypeAndShape]:
+def expected_tensors(chosen: Collection[str], program: Program) -> dict[str, _TypeAndShape]:
+    """Return the type and shape of each tensor in the file of these components."""
     expected: dict[str, _TypeAndShape] = {}
     for name, held in components.tensors(program.components, chosen).items():
         if held.encoding:
@@ -161,6 +188,6 @@ def _expected_tensors(chosen: Collection[str], program: Program) -> dict[str, _T
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    if tensor.dtype == torch.float8_e4m3fn:
-        return not ((tensor.view(torch.uint8) & _FP8_NAN) == _FP8_NAN).any()
+    if tensor.dtype == torch.uint8:
+        return not ((tensor & _FP8_NAN) == _FP8_NAN).any()
     return bool(tensor.isfinite().all())

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from samebits.adapters.adapter import Version
 from samebits.adapters.merging import LM_HEAD_WEIGHT, LazyTensor, merged_tensors
+from samebits.adapters.safetensors_parts import TYPE_NAMES, TensorSpec, header, raw_bytes
 from samebits.errors import PreconditionError, UnsupportedError
 from samebits.loading.tensor_files import FLOATS
 from samebits.models import FAMILIES
@@ -28,9 +28,7 @@ _COPIED_FILES = (
     "video_preprocessor_config.json",
     *TOKENIZER_FILES,
 )
-_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.int64: "I64"}
-_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
-_LENGTH_BYTES = 8  # A safetensors file begins with its header's length.
+_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 _VISION = re.compile(r"(^|\.)visual\.")
 _DRAFT = re.compile(r"^mtp\.")
 
@@ -131,19 +129,8 @@ def _shards(tensors: Mapping[str, LazyTensor], shard_bytes: int) -> list[dict[st
 
 
 def _safetensors(tensors: Mapping[str, LazyTensor]) -> Iterator[bytes | memoryview]:
-    """Yield one safetensors file in parts. The library could write it only from tensors that are all in memory."""
+    """Yield one safetensors file in parts."""
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # so that each is aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    start = 0
+    yield header([TensorSpec(name, tensors[name].dtype, tensors[name].shape) for name in names], metadata={})
     for name in names:
-        tensor = tensors[name]
-        end = start + _size(tensor)
-        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-        start = end
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    yield len(text).to_bytes(_LENGTH_BYTES, "little") + text
-
-    for name in names:
-        for piece in tensors[name].pieces():
-            yield piece.contiguous().view(-1).view(torch.uint8).numpy().data
+        yield from map(raw_bytes, tensors[name].pieces())

@@ -9,22 +9,24 @@ from typing import TypeVar
 import torch
 
 from samebits.distributed.group import Group, cut, sizes
-from samebits.kernels.quantised import Matrix, Quantised, dequantise
+from samebits.kernels.quantised import Matrix, dequantise, mapped
 from samebits.layers.checkpoint_layer import pieces
 
 T = TypeVar("T")
 
 _DIGEST_BYTES = 32
 _MAX_THREADS = 16
+_HASHED_VALUES = 1 << 20  # at a time, in each thread
 
 
-def _new_digest(shape: Sequence[int]) -> "hashlib._Hash":
+def new_digest(shape: Sequence[int]) -> "hashlib._Hash":
+    """Begin a tensor's digest. Its values' bytes come next."""
     return hashlib.sha256(repr(list(shape)).encode())
 
 
 def values_digest(shape: Sequence[int], read: Callable[[slice], Matrix], dtype: torch.dtype = torch.bfloat16) -> str:
     """Return the SHA-256 of a tensor's shape, and of its values' bytes in `dtype`. `read` gives some of its rows."""
-    digest = _new_digest(shape)
+    digest = new_digest(shape)
     for rows in pieces(shape, range(shape[0])):
         values = dequantise(read(cut(rows))).detach().to("cpu", dtype)
         digest.update(values.contiguous().view(torch.uint8).numpy().data)
@@ -39,20 +41,29 @@ def tensor_digest(tensor: Matrix) -> str:
 
 def matrix_digest(matrix: Matrix) -> str:
     """Return the `values_digest` of a weight as the kernels read it: in float32 if it is held so, and else in bf16."""
-    dtype = torch.bfloat16 if isinstance(matrix, Quantised) else matrix.dtype
-    return values_digest(matrix.shape, read=lambda rows: matrix[rows], dtype=dtype)
+    digest = new_digest(matrix.shape)
+    all_rows = mapped(lambda tensor: tensor.detach().reshape(-1, tensor.shape[-1]), matrix)
+    height = max(1, _HASHED_VALUES // matrix.shape[-1])
+    for start in range(0, len(all_rows), height):
+        digest.update(_bytes(dequantise(all_rows[start : start + height]).cpu()))
+    return digest.hexdigest()
+
+
+def _bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.contiguous().view(torch.uint8).numpy().data
 
 
 def host_digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """Return the `tensor_digest` of each of many small tensors on the host.
+    """Return the `tensor_digest` of each of many bf16 tensors on the host.
 
-    The threads only hash. Calls to torch would make them queue for the GIL, and take as long as one thread does.
+    Most are small, and for those the threads only hash. Calls to torch would make them queue for the GIL.
     """
-    contents = {name: x.bfloat16().contiguous().view(torch.uint8).numpy() for name, x in tensors.items()}
+    contents = {name: _bytes(tensor) for name, tensor in tensors.items() if tensor.is_contiguous()}
 
     def digest_of(name: str) -> str:
-        digest = _new_digest(tensors[name].shape)
-        digest.update(contents[name].data)
+        digest = new_digest(tensors[name].shape)
+        # As a matrix, a permuted tensor is copied in tiles.
+        digest.update(contents[name] if name in contents else _bytes(tensors[name].flatten(1)))
         return digest.hexdigest()
 
     return in_threads(digest_of, tensors)

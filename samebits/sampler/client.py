@@ -1,7 +1,8 @@
 """The HTTP client of one SGLang server that runs the plugin. Every failure becomes an error of `samebits.errors`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
@@ -10,14 +11,16 @@ import httpx
 from samebits.errors import InvalidInputError, KeyRefusedError, PreconditionError, UnavailableError
 from samebits.sampler.generate import Generated, Request, parse_answer, request_body
 from samebits.sampler.protocol import ADAPTER_ROUTE, says_adapter_is_missing
+from samebits_client import SamplingParams
 
 _UPLOAD_CHUNK_BYTES = 1 << 20
 _GENERATE_ATTEMPTS = 8  # other uploads can evict an adapter again before the request arrives
 _CONNECT_SECONDS = 10
 _KEEPALIVE_SECONDS = 2  # SGLang closes idle connections after 5 seconds; a request sent just then would be lost
 _MAX_QUOTED_CHARACTERS = 300
+_LEAST_SAVED_TOKENS = 256  # Fewer are not worth a forward pass of their own.
 
-ReadAdapter = Callable[[str], bytes]  # from an adapter's digest to the bytes of `Adapter.to_bytes`
+ReadAdapter = Callable[[str], Iterable[memoryview]]  # from an adapter's digest to its `file_parts`
 
 
 class AdminKeyRefusedError(KeyRefusedError):
@@ -35,7 +38,7 @@ def _error_message(response: httpx.Response) -> str:
         return response.text[:_MAX_QUOTED_CHARACTERS] or response.reason_phrase
 
 
-async def _in_chunks(parts: Sequence[bytes | memoryview]) -> AsyncIterator[memoryview]:
+async def in_chunks(parts: Iterable[bytes | memoryview]) -> AsyncIterator[memoryview]:
     """Stream an upload. Sent whole, it would be copied whole in each layer below."""
     for part in parts:
         for start in range(0, len(part), _UPLOAD_CHUNK_BYTES):
@@ -93,9 +96,9 @@ class SamplerClient:
         response = await self.request(method, path, admin=admin, **content)
         return self._decode(response)
 
-    async def upload(self, digest: str, *parts: bytes | memoryview) -> bool:
-        """Send an adapter's file, whole or in parts. Return once the adapter serves, with whether it did before."""
-        answer = await self.json("PUT", ADAPTER_ROUTE.format(digest=digest), admin=True, content=_in_chunks(parts))
+    async def upload(self, digest: str, chunks: AsyncIterable[bytes | memoryview]) -> bool:
+        """Send an adapter's file. Return once the adapter serves, with whether it did before."""
+        answer = await self.json("PUT", ADAPTER_ROUTE.format(digest=digest), admin=True, content=chunks)
         self._upload_count += 1
         return answer["was_loaded"]
 
@@ -112,6 +115,23 @@ class SamplerClient:
             parse_answer(request.prompt, answer, stamped=stamped)
             for request, answer in zip(requests, answers, strict=True)
         ]
+
+    async def generate_group(self, requests: Sequence[Request], read_adapter: ReadAdapter) -> list[Generated]:
+        """Sample several continuations of one prompt under one adapter, and have the prompt prefilled only once.
+
+        Requests in one prefill batch share nothing, so one that draws no token first fills the prefix cache.
+        """
+        leader = requests[0]
+        prefix = leader.prompt[:-1]  # Each request must run the last token itself, for its logits.
+        if len(prefix) * (len(requests) - 1) < _LEAST_SAVED_TOKENS:
+            return await self.generate(requests, read_adapter)
+
+        caching = Request(prefix, SamplingParams(max_tokens=0), adapter=leader.adapter, salt=leader.salt)
+        (cached,) = await self.generate_json([caching], read_adapter)
+        first, *others = await self.generate(requests, read_adapter)
+        # What was computed just now counts as the first sample's work, and not as a cache hit.
+        hits = min(first.meta["cached_tokens"], cached["meta_info"]["cached_tokens"])
+        return [replace(first, meta={**first.meta, "cached_tokens": hits}), *others]
 
     async def generate_json(
         self, requests: Sequence[Request], read_adapter: ReadAdapter | None = None
@@ -133,7 +153,7 @@ class SamplerClient:
     async def ensure_adapter(self, digest: str, read_adapter: ReadAdapter) -> None:
         """Upload the adapter, unless the sampler has it."""
         if not await self._has_adapter(digest):
-            await self.upload(digest, await asyncio.to_thread(read_adapter, digest))
+            await self.upload(digest, in_chunks(await asyncio.to_thread(read_adapter, digest)))
 
     async def close(self) -> None:
         """Close the connections."""
@@ -149,7 +169,7 @@ class SamplerClient:
                 may_have_arrived = self._upload_count != uploads_before
                 if may_have_arrived and await self._has_adapter(digest):
                     continue
-                await self.upload(digest, await asyncio.to_thread(read_adapter, digest))
+                await self.upload(digest, in_chunks(await asyncio.to_thread(read_adapter, digest)))
 
     async def _has_adapter(self, digest: str) -> bool:
         response = await self.request("HEAD", ADAPTER_ROUTE.format(digest=digest), admin=True)

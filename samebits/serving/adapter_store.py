@@ -3,8 +3,9 @@
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from samebits import adapters
 from samebits.adapters.adapter import Version
@@ -13,6 +14,11 @@ from samebits.errors import DamagedError, InvalidInputError, NotFoundError
 from samebits.program import Program
 from samebits.serving.files import make_folders, put_in_place, write_partial
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
+
+
+class PeftFile(NamedTuple):
+    size: int  # in bytes
+    parts: Iterator[memoryview]
 
 
 class AdapterStore:
@@ -42,10 +48,10 @@ class AdapterStore:
         files.sort(key=lambda path: path.lstat().st_mtime)
         self._digests = OrderedDict.fromkeys(path.stem for path in files)  # the least recently used first
 
-    def put(self, digest: str, data: bytes) -> str:
-        """Store the bytes from `Adapter.to_bytes`, and return their digest."""
-        self.add(digest, self.write([data]))
-        return digest
+    def put(self, version: Version) -> str:
+        """Store a version, and return its digest."""
+        self.add(version.digest, self.write(version.file_parts(self._program.name)))
+        return version.digest
 
     def write(self, parts: Iterable[bytes | memoryview]) -> Path:
         """Write an adapter's file, which is no part of the store yet. The caller must `add` it or delete it."""
@@ -84,21 +90,33 @@ class AdapterStore:
             f" is no longer among the {self._keep} most recently used (--keep-adapters)"
         )
 
-    def read(self, digest: str) -> bytes:
-        """Return the adapter's file, checked against its digest."""
-        data = self._read_file(digest)
-        self._parse(digest, data)
-        return data
-
     def get(self, digest: str) -> Version:
-        """Return the adapter, checked against its digest."""
-        return self._parse(digest, self._read_file(digest))
+        """Return the adapter, memory-mapped and checked against its digest."""
+        self.use(digest)
+        path = self._path(digest)
+        try:
+            adapter = adapters.parse(path, config=None, program=self._program)
+        except InvalidInputError as error:
+            self.use(digest)  # which raises NotFoundError if it was evicted just now
+            reason = f"damaged or made for another model: {error}" if path.is_file() else "damaged: its file is gone"
+            raise DamagedError(f"the stored adapter {digest} is {reason}") from error
+        if adapter.digest != digest:
+            raise DamagedError(f"the stored adapter {digest} is damaged: its content has the digest {adapter.digest}")
+        return adapter
 
-    def peft_files(self, digest: str) -> dict[str, bytes]:
+    def read(self, digest: str) -> Iterator[memoryview]:
+        """Check the adapter against its digest, and return its file in parts."""
+        return self.get(digest).file_parts(self._program.name)
+
+    def peft_files(self, digest: str) -> dict[str, PeftFile]:
         """Return the adapter as the files of a PEFT folder, by their names."""
         adapter = self.get(digest)
         base_model = self._program.name
-        return {CONFIG_FILE: adapter.config(base_model).encode(), WEIGHTS_FILE: adapter.to_bytes(base_model)}
+        config = memoryview(adapter.config(base_model).encode())
+        return {
+            CONFIG_FILE: PeftFile(len(config), parts=iter([config])),
+            WEIGHTS_FILE: PeftFile(adapter.file_layout(base_model).size, parts=adapter.file_parts(base_model)),
+        }
 
     def _path(self, digest: str) -> Path:
         return self._folder / f"{digest}.safetensors"
@@ -114,20 +132,3 @@ class AdapterStore:
             with self._order_lock:
                 del self._digests[digest]
             self._path(digest).unlink(missing_ok=True)
-
-    def _read_file(self, digest: str) -> bytes:
-        self.use(digest)
-        try:
-            return self._path(digest).read_bytes()
-        except (FileNotFoundError, IsADirectoryError) as error:
-            self.use(digest)  # which raises NotFoundError if it was evicted just now
-            raise DamagedError(f"the stored adapter {digest} is damaged: its file is gone") from error
-
-    def _parse(self, digest: str, data: bytes) -> Version:
-        try:
-            adapter = adapters.parse(data, config=None, program=self._program)
-        except InvalidInputError as error:
-            raise DamagedError(f"the stored adapter {digest} is damaged or made for another model: {error}") from error
-        if adapter.digest != digest:
-            raise DamagedError(f"the stored adapter {digest} is damaged: its content has the digest {adapter.digest}")
-        return adapter

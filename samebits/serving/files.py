@@ -30,6 +30,13 @@ def write_partial(folder: Path, parts: Iterable[bytes | memoryview]) -> Path:
     return Path(name)
 
 
+def append(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """Add to a file. If it was deleted meanwhile, it is not made again."""
+    with path.open("r+b") as file:
+        file.seek(0, os.SEEK_END)
+        file.writelines(parts)
+
+
 def put_in_place(partial: Path, path: Path, *, durable: bool) -> None:
     """Give a finished file its name, or else delete it. With `durable`, it survives a power cut once this returns."""
     try:

@@ -1,31 +1,38 @@
 """ModelService, which both servers have: the base model's description and tokenizer, and adapters in and out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 
 import grpc
 
 from samebits import adapters
-from samebits.adapters.model_files import DEFAULT_SHARD_BYTES, model_files
-from samebits.errors import ExhaustedError, InvalidInputError, NotFoundError
+from samebits.adapters.model_files import DEFAULT_SHARD_BYTES, FilePart, model_files
+from samebits.errors import NotFoundError
 from samebits.models import components
 from samebits.program import Program
 from samebits.runtime.hub import TOKENIZER_FILES, has_tokenizer
+from samebits.serving import uploads
 from samebits.serving.adapter_store import AdapterStore
-from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, from_chunks, to_chunks
+from samebits_client.adapter_files import to_chunks
 from samebits_client.features import FEATURES
 from samebits_client.v1 import model_pb2 as pb
 from samebits_client.v1 import model_pb2_grpc
 from samebits_client.v1.types_pb2 import FileChunk
 
-MAX_ADAPTER_BYTES = 8 << 30
+
+async def _in_chunks(parts: Iterator[FilePart]) -> AsyncIterator[FileChunk]:
+    """Cut files up for gRPC. Reading them may wait for the disk, so a thread does it."""
+    chunks = (chunk for part in parts for chunk in to_chunks({part.name: part.data}))
+    while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+        yield chunk
 
 
 class ModelService:
     """The service of proto/samebits/v1/model.proto. `store` returns the adapter store of the present call's owner."""
 
-    def __init__(self, program: Program, store: Callable[[], AdapterStore]) -> None:
+    def __init__(self, program: Program, store: Callable[[], AdapterStore], *, max_adapter_mib: int) -> None:
         self._program = program
+        self._max_adapter_mib = max_adapter_mib
         self._store = store
         self._description = pb.GetModelResponse(
             name=program.name,
@@ -62,15 +69,15 @@ class ModelService:
         self, requests: AsyncIterator[pb.UploadAdapterRequest], context: object
     ) -> pb.UploadAdapterResponse:
         """Receive a PEFT adapter, check it against the model, and store it under its digest."""
-        chunks = []
-        received_bytes = 0
-        async for request in requests:
-            chunk = request.chunk
-            chunks.append(chunk)
-            received_bytes += len(chunk.data) + len(chunk.name) + 1  # so that endless empty chunks reach the limit too
-            if received_bytes > MAX_ADAPTER_BYTES:
-                raise ExhaustedError(f"the adapter is over the limit of {MAX_ADAPTER_BYTES >> 30} GiB")
-        digest = await asyncio.to_thread(self._store_adapter, chunks)
+        store = self._store()
+        weights = await asyncio.to_thread(store.write, [])
+        try:
+            chunks = (request.chunk async for request in requests)
+            config = await uploads.receive(chunks, weights, max_mib=self._max_adapter_mib)
+            adapter = await asyncio.to_thread(adapters.parse, weights, config=config, program=self._program)
+        finally:
+            await asyncio.to_thread(weights.unlink)
+        digest = await asyncio.to_thread(store.put, adapter)
         return pb.UploadAdapterResponse(adapter_digest=digest)
 
     async def DownloadAdapter(
@@ -78,7 +85,8 @@ class ModelService:
     ) -> AsyncIterator[pb.DownloadAdapterResponse]:
         """Stream a stored adapter as the two files of a PEFT folder."""
         files = await asyncio.to_thread(self._store().peft_files, request.adapter_digest)
-        for chunk in to_chunks(files):
+        parts = (FilePart(name, data) for name, file in files.items() for data in file.parts)
+        async for chunk in _in_chunks(parts):
             yield pb.DownloadAdapterResponse(chunk=chunk)
 
     async def DownloadModel(
@@ -89,13 +97,5 @@ class ModelService:
         if request.adapter_digest:
             version = await asyncio.to_thread(self._store().get, request.adapter_digest)
         parts = model_files(self._program, version, shard_bytes=request.max_shard_bytes or DEFAULT_SHARD_BYTES)
-        while part := await asyncio.to_thread(next, parts, None):
-            for chunk in to_chunks({part.name: part.data}):
-                yield pb.DownloadModelResponse(chunk=chunk)
-
-    def _store_adapter(self, chunks: list[FileChunk]) -> str:
-        files = from_chunks(chunks)
-        if files.keys() != {CONFIG_FILE, WEIGHTS_FILE}:
-            raise InvalidInputError(f"an adapter is the files {CONFIG_FILE} and {WEIGHTS_FILE}, not {sorted(files)}")
-        adapter = adapters.parse(files[WEIGHTS_FILE], config=files[CONFIG_FILE], program=self._program)
-        return self._store().put(adapter.digest, adapter.to_bytes(self._program.name))
+        async for chunk in _in_chunks(parts):
+            yield pb.DownloadModelResponse(chunk=chunk)

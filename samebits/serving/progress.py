@@ -14,8 +14,8 @@ _MIB = 2**20
 class Progress:
     """Counts the bytes of one transfer. One that ends within a few seconds logs nothing."""
 
-    def __init__(self, work: str, subject: str, total_bytes: int) -> None:
-        """`work` is a verb such as "save", and `subject` is what it is done to."""
+    def __init__(self, work: str, subject: str, total_bytes: int | None) -> None:
+        """`work` is a verb such as "save", and `subject` is what it is done to. The total may be unknown."""
         self._work = work
         self._subject = subject
         self._total_bytes = total_bytes
@@ -29,4 +29,5 @@ class Progress:
         if time.monotonic() - self._last_logged >= _LOG_SECONDS:
             self._last_logged = time.monotonic()
             done = self._done_bytes // _MIB
-            _log.info("%s %s: %d of %d MiB", self._work, self._subject, done, self._total_bytes // _MIB)
+            of_total = "" if self._total_bytes is None else f" of {self._total_bytes // _MIB}"
+            _log.info("%s %s: %d%s MiB", self._work, self._subject, done, of_total)

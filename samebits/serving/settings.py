@@ -50,6 +50,7 @@ class ServerSettings:
 
     # Limits on calls
     max_message_mib: Annotated[int, limit("The largest request.", most=2047)] = 256
+    max_adapter_mib: Annotated[int, limit("The largest upload of an adapter, or of full weights.")] = 8192
     max_sequence_length: Annotated[int | None, limit("The longest sequence; by default the model's context.")] = None
     max_queue: Annotated[int, limit("An owner's calls that may be waiting or running.")] = 1024
 

@@ -181,7 +181,7 @@ class AdapterSlots:
 
     def _load(self, ref: LoRARef) -> None:
         with relay.on_this_machine(Path(ref.lora_path)) as path:
-            loaded = adapters.read(path, self._program)
+            loaded = adapters.read(path, self._program, copy=False)
         rank = max(loaded.ranks.values()) if isinstance(loaded, Adapter) else 0
         if rank > self._max_rank:
             raise UnsupportedError(f"the adapter's rank is {rank}, over the sampler's --max-lora-rank {self._max_rank}")
@@ -200,7 +200,7 @@ class AdapterSlots:
         self.lora_refs[ref.lora_id] = ref
 
     def _part_to_keep(self, weights: FullWeights) -> FullWeights:
-        if get_parallel().tp_size == 1:
+        if get_parallel().tp_size == 1 and weights.file:  # It is not in a user's folder, which may be written to again.
             return weights
         return own_shard(weights, self._program.model, folder=Path(os.environ[SPOOL]))
 

@@ -9,8 +9,9 @@ import asyncio
 import importlib.util
 import os
 import tempfile
+from collections import deque
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -29,6 +30,8 @@ from samebits.sglang_plugin import SPOOL
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+_MAX_WAITING_CHUNKS = 64  # of an upload, when the disk is slower than the network. Each has a few hundred KiB.
 
 # The starts of routes that change the weights, take pickles, or call parts of SGLang's own models that ours lacks.
 _SHUT_PREFIXES = (
@@ -67,11 +70,15 @@ async def _temporary_file(folder: Path) -> AsyncIterator[IO[bytes]]:
 
 async def _receive(request: Request, file: IO[bytes]) -> None:
     """Write a request's body to a file. A thread writes each chunk while the next ones arrive."""
+    writes: deque[Future[int]] = deque()
     with ThreadPoolExecutor(max_workers=1) as writer:
-        writes = [writer.submit(file.write, chunk) async for chunk in request.stream()]
+        async for chunk in request.stream():
+            writes.append(writer.submit(file.write, chunk))
+            if len(writes) > _MAX_WAITING_CHUNKS:
+                await asyncio.wrap_future(writes.popleft())  # raises the error of a full disk
         await asyncio.wrap_future(writer.submit(file.flush))
     for write in writes:
-        write.result()  # raises the error of a full disk
+        write.result()
 
 
 class _AdapterRoute:

@@ -1,8 +1,5 @@
 """A tensor-parallel rank's shard of full weights, which is all that it keeps of their upload."""
 
-import os
-import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -10,10 +7,9 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from samebits.adapters.full_weights import FullWeights
-from samebits.kernels.quantised import Matrix, mapped, parts
+from samebits.adapters.spilling import spilled
+from samebits.kernels.quantised import Matrix, mapped
 from samebits.layers.checkpoint_layer import CheckpointLayer
-
-_ALIGNMENT = 64  # bytes
 
 
 def _piece_name(name: str, part: tuple[slice, ...]) -> str:
@@ -47,27 +43,8 @@ def own_shard(weights: FullWeights, model: nn.Module, folder: Path) -> WeightSha
             if all(source.tensor in weights.matrices for source in sources):
                 held = layer.matrix if attribute == "weight" else getattr(layer, attribute)
                 layer.fill(attribute, mapped(_without_memory, held), note_piece)
-    return WeightShard(components=weights.components, matrices=_copied_to_file(pieces, folder))
+    return WeightShard(components=weights.components, matrices=spilled(pieces, folder))
 
 
 def _without_memory(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, device="meta")
-
-
-def _aligned_bytes(tensor: Tensor) -> int:
-    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-
-
-def _copied_to_file(pieces: Mapping[str, Matrix], folder: Path) -> dict[str, Matrix]:
-    size = sum(_aligned_bytes(tensor) for piece in pieces.values() for tensor in parts(piece))
-    with tempfile.NamedTemporaryFile(dir=folder) as file:
-        os.posix_fallocate(file.fileno(), 0, size)  # so that a full disk is an error here, and not a SIGBUS later
-        unused = torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8, device="cpu")
-
-    def copied(tensor: Tensor) -> Tensor:
-        nonlocal unused
-        place = unused[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        unused = unused[_aligned_bytes(tensor) :]
-        return place.copy_(tensor)
-
-    return {name: mapped(copied, piece) for name, piece in pieces.items()}

@@ -44,3 +44,11 @@ def test_a_bad_adapter_is_refused_by_name(model, tmp_path, config, tensors, name
     folder = rewritten(good, tmp_path / "bad", config, tensors)
     with pytest.raises((InvalidInputError, UnsupportedError), match=named):
         adapters.read(folder, Program(str(model), select("cpu")))
+
+
+def test_saving_into_a_folder_again_does_not_change_what_was_read_from_it(model, tmp_path):
+    program = Program(str(model), select("cpu"))
+    first = adapters.read(write_adapter(tmp_path, model, rank=4, seed=1), program)
+    content = first.to_bytes("base")
+    write_adapter(tmp_path, model, rank=4, seed=2)
+    assert first.to_bytes("base") == content

@@ -140,8 +140,7 @@ def session_config(rank=0, alpha=0, components=()):
 def trainable_lora(program, adapter_folder):
     """Return the LoRA weights of a session that starts from this PEFT folder."""
     adapter = adapters.read(adapter_folder, program)
-    tensors, _settings = adapter.message()
-    return SessionLora(session_config().starting_from(adapter), program, tensors)
+    return SessionLora(session_config().starting_from(adapter), program, adapter.tensors)
 
 
 def backward_cross_entropy(program, parameters, sequence, **fields):

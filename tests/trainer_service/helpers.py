@@ -1,16 +1,24 @@
 """What several of the trainer's test files share."""
 
+import shlex
+import sys
 from dataclasses import fields
 
 import numpy as np
 import torch
 
 from samebits.distributed.group import ALONE
+from samebits.program import Program
+from samebits.serving.ranks import Ranks
 from samebits_client import AdamParams, ServiceClient
 from tests.support.critics import DATA
 from tests.support.data import supervised
 from tests.support.sessions import gradients
 from trainer_service.parallel.groups import Groups
+from trainer_service.sessions.samplers import Samplers
+from trainer_service.sessions.trainer import Trainer
+from trainer_service.settings import TrainerSettings
+from trainer_service.worker.engine import Engine
 
 ON_GPU = torch.cuda.is_available()
 ROUNDING = 0.01 if ON_GPU else 1e-3  # A GPU's backward matmuls round by their shape.
@@ -44,3 +52,22 @@ def trained_critic(server, steps):
     for _ in range(steps):
         step_critic(critic)
     return critic
+
+
+def load_ranks(model, kernels):
+    layout = TrainerSettings(model=str(model), port=0, state_dir="").layout(ranks=1)
+    engine = Engine(Program(str(model), kernels), layout, teachers={}, token_budget=None)
+    return Ranks(engine, hang_seconds=3600)
+
+
+def new_trainer(ranks, folder, **flags):
+    """A trainer in the tests' own process. A second one on the same folder finds what a restarted one would."""
+    settings = TrainerSettings(model=ranks.engine.program.name, port=0, state_dir=str(folder), **flags)
+    return Trainer(ranks=ranks, samplers=Samplers(settings), settings=settings, folder=folder)
+
+
+def second_machine(hidden_folder):
+    """Return Python's arguments that run the further ones with an empty folder mounted over this one."""
+    script = f'mount -t tmpfs none {shlex.quote(str(hidden_folder))} && exec "$0" "$@"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, sys.executable]
+    return ["-c", f"import os, sys; os.execvp('unshare', {command!r} + sys.argv[1:])"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from samebits import adapters
+from samebits.adapters.full_weights import FullWeights
 from samebits.batch import Batch
 from samebits.errors import InvalidInputError
 from samebits.kernels import select
@@ -130,11 +131,13 @@ def test_a_float32_tensor_is_published_unrounded_and_its_last_bit_changes_the_di
     source = checkpoint(tmp_path / "source", "qwen3.5")
     base = in_float32(source, factor=1.001)
     program = Program(str(edited(source, tmp_path / "model", tensors=base)), select("cpu"))
-    version = adapters.from_message(all_weights(program).copies, {"components": ["all"]}, program)
+    version = FullWeights.from_tensors(all_weights(program).copies, ["all"], program)
     for name, tensor in base.items():
         assert torch.equal(version.matrices[name], tensor)
-    assert adapters.parse(version.to_bytes(""), None, program).digest == version.digest
+    (tmp_path / "whole").write_bytes(version.to_bytes(""))
+    assert adapters.read(tmp_path / "whole", program).digest == version.digest
 
     version.matrices[name].view(torch.int32)[0] ^= 1
+    (tmp_path / "flipped").write_bytes(version.to_bytes(""))
     with pytest.raises(InvalidInputError, match="fail their checksum"):
-        adapters.parse(version.to_bytes(""), None, program)
+        adapters.read(tmp_path / "flipped", program)

@@ -3,6 +3,7 @@
 import pytest
 
 from samebits import adapters
+from samebits.adapters.full_weights import FullWeights
 from samebits.kernels import select
 from samebits.program import Program
 from samebits_client import Rollout, ServiceClient
@@ -11,7 +12,7 @@ from tests.support.foreign_adapters import write_varied_adapter
 from tests.support.quantising import write_published
 from tests.support.references import session_config, trainable_lora
 from tests.trainer_service.helpers import ONE_RANK, trained_critic
-from trainer_service.parameters.digests import export_digest, own_digests
+from trainer_service.parameters.exports import export_digest, own_digests
 from trainer_service.parameters.full_weights import SessionWeights
 from trainer_service.parameters.masters import unwatched
 
@@ -30,9 +31,7 @@ def test_an_adapter_with_ranks_and_scales_of_its_own_keeps_its_digest(model, tmp
 def test_full_weights_in_fp8_and_in_bf16_have_their_exports_digest(tmp_path, components):
     program = Program(str(write_published(tmp_path, tiny.GLM)), select("cpu"))
     weights = SessionWeights(session_config(alpha=32, components=components), program, {})
-    assert (
-        digest_of(weights, program) == adapters.from_message(weights.copies, {"components": components}, program).digest
-    )
+    assert digest_of(weights, program) == FullWeights.from_tensors(weights.copies, components, program).digest
 
 
 def test_what_was_sampled_before_a_save_is_fresh_after_the_load(trainer):

@@ -8,7 +8,6 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch.distributed as dist
 
 from samebits import adapters
 from samebits.errors import (
@@ -19,11 +18,7 @@ from samebits.errors import (
     RestoredError,
     UnavailableError,
 )
-from samebits.kernels import select
-from samebits.program import Program
 from samebits.runtime.processes import free_port
-from samebits.serving import rank_process
-from samebits.serving.ranks import Ranks
 from samebits.testing.synthetic import write_checkpoint
 from samebits_client import AdamParams, SamplingParams
 from samebits_client.data import IGNORED
@@ -31,34 +26,12 @@ from tests.support import tiny
 from tests.support.assertions import assert_same_logprobs
 from tests.support.data import tokens
 from tests.support.foreign_adapters import write_varied_adapter
+from tests.trainer_service.helpers import load_ranks, new_trainer
 from trainer_service.sessions.records import Call, Datum, NewSession, SampledSpan, SampleRequest, SessionSettings, Work
-from trainer_service.sessions.samplers import Samplers
-from trainer_service.sessions.trainer import Trainer
-from trainer_service.settings import TrainerSettings
-from trainer_service.worker.engine import Engine
 
 SEQUENCE = tokens(0, 12)
 SUPERVISED = Work(data=[Datum(input_tokens=SEQUENCE[:-1], target_tokens=SEQUENCE[1:])], loss_fn="cross_entropy")
 RANK_TWO = NewSession(settings=SessionSettings(rank=2, seed=0))
-
-
-@pytest.fixture(scope="module")
-def kernels_in_a_group(tmp_path_factory):
-    kernels = select("auto")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RANK", "0")
-        patch.setenv("WORLD_SIZE", "1")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
-        rank_process.join(kernels, f"file://{tmp_path_factory.mktemp('ranks')}/rendezvous")
-        yield kernels
-        dist.destroy_process_group()
-
-
-def load_ranks(model, kernels):
-    layout = TrainerSettings(model=str(model), port=0, state_dir="").layout(ranks=1)
-    engine = Engine(Program(str(model), kernels), layout, teachers={}, token_budget=None)
-    return Ranks(engine, hang_seconds=3600)
 
 
 @pytest.fixture(scope="module")
@@ -75,12 +48,6 @@ def mixture_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mixture(mixture_folder, kernels_in_a_group):
     return load_ranks(mixture_folder, kernels_in_a_group)
-
-
-def new_trainer(ranks, folder, **flags):
-    """A second trainer on the same folder finds what a restarted one would."""
-    settings = TrainerSettings(model=ranks.engine.program.name, port=0, state_dir=str(folder), **flags)
-    return Trainer(ranks=ranks, samplers=Samplers(settings), settings=settings, folder=folder)
 
 
 async def open_session(trainer, request=RANK_TWO):
@@ -115,6 +82,24 @@ def datum_of(rollout, advantage):
         fields={"logprobs": [0.0] * prompt_rows + list(rollout.logprobs), "advantages": [advantage] * rows},
         sampled_spans=[span],
     )
+
+
+def test_a_groups_prompt_is_prefilled_once_and_its_rollouts_keep_their_bits(dense, servers, tmp_path):
+    trainer = new_trainer(dense, tmp_path, sampler=[servers.sampler.url])
+    prompt = tokens(4711, 21)  # so short that several copies would fit in one prefill batch
+    params = SamplingParams(max_tokens=3, ignore_eos=True, seed=0)
+
+    async def sample_twice():
+        request = SampleRequest(prompt_ids=prompt, num_samples=16, params=params)
+        new = await trainer.sample(request)
+        scored = await trainer.compute_logprobs([*prompt, *new.rollouts[-1].tokens])
+        return new, await trainer.sample(request), scored
+
+    new, repeated, scored = asyncio.run(sample_twice())
+    assert new.least_cached_tokens < 5
+    assert new.cached_tokens == new.least_cached_tokens + 15 * 20
+    assert repeated.least_cached_tokens >= 19
+    assert_same_logprobs(new.rollouts[-1].logprobs, scored.logprobs[-3:])
 
 
 def test_an_rl_loop_has_no_differing_token(dense, servers, tmp_path):
@@ -245,7 +230,7 @@ def test_a_drain_keeps_the_last_step_although_its_named_checkpoints_were_deleted
 
 
 def upload(trainer, adapter):
-    return trainer.adapter_store().put(adapter.digest, adapter.to_bytes("base"))
+    return trainer.adapter_store().put(adapter)
 
 
 @pytest.fixture

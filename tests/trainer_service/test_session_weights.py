@@ -38,7 +38,7 @@ def fresh_weights(program, components):
 
 
 def exported(weights, program):
-    return FullWeights.from_message(weights.copies, weights.config.components, program)
+    return FullWeights.from_tensors(weights.copies, weights.config.components, program)
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +107,10 @@ def test_damaged_or_partial_weights_are_refused_by_name(glm, tmp_path):
 
     def assert_refused(message, tensors=None, config=None):
         merged = good_tensors | (tensors or {})
-        content = save({key: tensor for key, tensor in merged.items() if tensor is not None})
+        changed = tmp_path / "changed"
+        changed.write_bytes(save({key: tensor for key, tensor in merged.items() if tensor is not None}))
         with pytest.raises(InvalidInputError, match=message):
-            adapters.parse(content, json.dumps(good_config | (config or {})), glm)
+            adapters.parse(changed, json.dumps(good_config | (config or {})), glm)
 
     name = "model.layers.0.mlp.up_proj.weight"
     scales = f"{name}_scale_inv"

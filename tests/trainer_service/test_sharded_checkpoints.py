@@ -4,9 +4,7 @@ import asyncio
 import hashlib
 import json
 import random
-import shlex
 import shutil
-import sys
 import threading
 
 import httpx
@@ -29,6 +27,7 @@ from tests.support.paths import SUPPORT
 from tests.support.processes import CPU, until
 from tests.support.record import FOLDER
 from tests.support.sessions import checkpoint_folder, copied, saved_tensors, tensors_in
+from tests.trainer_service.helpers import second_machine
 from trainer_service.parameters import shards
 from trainer_service.parameters.shards import Shards, Span
 from trainer_service.sessions.checkpoints import Checkpoints
@@ -152,13 +151,6 @@ def test_a_checkpoint_that_is_deleted_during_a_load_keeps_its_shards_until_that_
 def mixture(tmp_path_factory):
     config = {**tiny.QWEN3, **tiny.MIXTURE, "model_type": "qwen3_moe"}
     return write_checkpoint(tmp_path_factory.mktemp("mixture"), config)
-
-
-def second_machine(hidden_folder):
-    """Return Python's arguments that run the further ones with an empty folder mounted over this one."""
-    script = f'mount -t tmpfs none {shlex.quote(str(hidden_folder))} && exec "$0" "$@"'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, sys.executable]
-    return ["-c", f"import os, sys; os.execvp('unshare', {command!r} + sys.argv[1:])"]
 
 
 @pytest.mark.full

@@ -109,7 +109,7 @@ class LocalTrainer:
         if not components:
             adapter = hashed_adapter(program.lora_targets, rank=4, seed=0, targets=[""])
             config = replace(config.starting_from(adapter), value_head=True)
-            weights, _ = adapter.message()
+            weights = adapter.tensors
             weights[f"{VALUE_HEAD}.lora_B"] = hashed("value head", [1, 4], spread=1, dtype=torch.float32)
         session = Session("test", config, self.ranks, SessionDetails())
         await session.open(weights, step=0)

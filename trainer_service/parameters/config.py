@@ -118,18 +118,6 @@ class SessionConfig:
             module_alphas=dict(adapter.module_alphas),
         )
 
-    @property
-    def export_settings(self) -> dict[str, object]:
-        """What `adapters.from_message` needs, besides the tensors, to make this session's export."""
-        if self.components:
-            return {"components": self.components}
-        return {
-            "rank": self.rank,
-            "alpha": self.alpha,
-            "rank_stabilised": self.rank_stabilised,
-            "module_alphas": self.module_alphas,
-        }
-
     def weight_settings(self, available: Collection[str]) -> dict[str, object]:
         """Return what two sessions must share for one to load the other's weights, by its name in an error."""
         modules = self.lora_targets(available)

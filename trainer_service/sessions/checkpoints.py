@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samebits.errors import AlreadyExistsError, DamagedError, InvalidInputError, NotFoundError, PreconditionError
+from samebits.kernels.quantised import Matrix
 from samebits.program import Program
 from samebits.serving.files import PARTIAL, link_or_copy, make_folders, sync_folder, write_atomically
-from samebits.serving.ranks import Tensors
 from trainer_service.parameters import shards
 from trainer_service.parameters.config import SessionConfig
 from trainer_service.parameters.optimizer import state_shapes
@@ -52,7 +52,7 @@ class State:
     """What a session starts from: a checkpoint, or else `tensors`. Whatever they lack starts afresh."""
 
     config: SessionConfig
-    tensors: Tensors = field(default_factory=dict)
+    tensors: Mapping[str, Matrix] = field(default_factory=dict)
     checkpoint_path: str = ""
     with_optimizer: bool = False  # whether to take the checkpoint's moments and step too
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
+from samebits.adapters import Version
 from samebits.serving.ranks import Message, Ranks, Tensors
+from samebits.serving.shared_versions import share
 from trainer_service.objectives import metrics
 from trainer_service.sessions import planning
 from trainer_service.sessions.planning import PlannedMicroBatch
@@ -28,18 +30,23 @@ async def run(
     *,
     datums: Sequence[Tensors],
     has_gradient: Sequence[bool],
-    shared: Tensors,
     arguments: Mapping[str, object],
     spread: bool = True,
+    version: Version | None = None,
 ) -> AsyncIterator[MicroBatchResult]:
     """Run an operation of the engine over all the datums, and yield each micro-batch's result.
 
-    Every rank gets the `shared` tensors, the `arguments`, and the micro-batches of its data-parallel index.
+    Every rank gets the `arguments`, the micro-batches of its data-parallel index, and access to the `version`.
     `planning.plan` describes `spread`. The results come in the order of the plan.
     """
     layout = ranks.engine.layout
     lengths = [len(datum["input_tokens"]) for datum in datums]
     filler = packing.filler(datums[0])
+
+    def lead(messages: Sequence[Message]) -> list[Tensors]:
+        if version:  # In one job with the step, so that no other call's version can displace it.
+            share(ranks, version)
+        return ranks.lead(operation, messages)
 
     steps = planning.plan(
         datums,
@@ -53,9 +60,9 @@ async def run(
         micro_batches = [_join(datums, planned, filler=filler, multiple=layout.cp) for planned in step.micro_batches]
         step_arguments = {**arguments, "backward": step.backward, "recompute": step.recompute}
 
-        tensors = [shared | packing.bundle(micro_batches[dp_rank :: layout.dp]) for dp_rank in range(layout.dp)]
+        tensors = [packing.bundle(micro_batches[dp_rank :: layout.dp]) for dp_rank in range(layout.dp)]
         messages = [Message(tensors[layout.dp_rank(rank)], step_arguments) for rank in range(ranks.count)]
-        replies = await ranks.each(operation, messages)
+        replies = await ranks.here(lead, messages)
 
         by_replica: list[list[dict[int, Tensors]]] = [[] for _ in range(layout.dp)]
         for rank, reply in enumerate(replies):

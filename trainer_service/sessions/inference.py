@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import torch
 
+from samebits.adapters import Version
 from samebits.errors import InvalidInputError
 from samebits.head.sampling import check_edits
 from samebits.kernels.rules import HASH_STEP
@@ -15,7 +15,7 @@ from samebits.runtime.hub import has_tokenizer
 from samebits.sampler.generate import Generated, Request
 from samebits.serving import checks, telemetry
 from samebits.serving.adapter_store import AdapterStore
-from samebits.serving.ranks import Ranks, Tensors
+from samebits.serving.ranks import Ranks
 from samebits_client import SamplingParams
 from trainer_service.objectives.losses import Loss
 from trainer_service.sessions import datums, dispatch
@@ -125,16 +125,10 @@ class Inference:
         limits = datums.Limits(vocabulary=model.vocabulary, context=model.context_length, teacher_width=0)
         tensors = await asyncio.to_thread(datums.to_tensors, datum, Loss.checked("cross_entropy", {}), limits)
 
-        weights: Tensors = {}
-        adapter_settings: dict[str, Any] = {}
-        if adapter_digest:
-            store.use(adapter_digest)  # It counts as used, and is refused once evicted, even if it is still parsed.
-            adapter = await asyncio.to_thread(self._parsed_adapter, store, adapter_digest)
-            weights, adapter_settings = adapter.message()
-
-        arguments = {"adapter": adapter_settings, "include_hidden_states": include_hidden_states}
+        version = await asyncio.to_thread(self._version, store, adapter_digest) if adapter_digest else None
+        arguments = {"adapter": adapter_digest, "include_hidden_states": include_hidden_states}
         results = dispatch.run(
-            self._ranks, "score", datums=[tensors], has_gradient=[False], shared=weights, arguments=arguments
+            self._ranks, "score", datums=[tensors], has_gradient=[False], arguments=arguments, version=version
         )
         (outputs,) = [result.outputs[0] async for result in results]
         hidden_states = None
@@ -142,6 +136,15 @@ class Inference:
             data = outputs["hidden"].view(torch.int16).numpy().tobytes()
             hidden_states = HiddenStates(width=model.hidden_size, bfloat16=data)
         return ScoredSequence(logprobs=datums.target_logprobs(tensors, outputs), hidden_states=hidden_states)
+
+    def _version(self, store: AdapterStore, digest: str) -> Version:
+        """Return a stored version. Its values are checked only once, unless its file changes."""
+        store.use(digest)  # It counts as used, and is refused once evicted, even if it is still parsed.
+        version = self._parsed_adapter(store, digest)
+        if version.file and not version.file.is_current():
+            self._parsed_adapter.cache_clear()
+            return self._parsed_adapter(store, digest)
+        return version
 
     def _checked_params(self, request: SampleRequest) -> SamplingParams:
         """Check a request, and return the parameters to send to the sampler."""

@@ -9,10 +9,11 @@ import httpx
 
 from samebits.errors import InvalidInputError, PreconditionError, UnavailableError
 from samebits.program import Program
-from samebits.sampler.client import SamplerClient
+from samebits.sampler.client import ReadAdapter, SamplerClient
 from samebits.sampler.generate import Generated, Request
 from samebits.sampler.protocol import says_adapter_is_missing
 from samebits.serving import telemetry
+from samebits.serving.growing_file import GrowingFile
 from trainer_service.sessions.provenance import describe_difference
 from trainer_service.sessions.watched_sampler import WatchedSampler
 from trainer_service.settings import TrainerSettings
@@ -48,11 +49,11 @@ class Samplers:
                     probes[sampler] = asyncio.create_task(sampler.probe(self._settings.sampler_timeout))
             await asyncio.sleep(_WATCH_SECONDS)
 
-    async def publish(self, digest: str, parts: Sequence[memoryview]) -> None:
+    async def publish(self, digest: str, file: GrowingFile) -> None:
         """Return once the adapter serves on every sampler that is up. The others get it when they are next used."""
-        await self._on_each(await self._all(), lambda client: client.upload(digest, *parts))
+        await self._on_each(await self._all(), lambda client: client.upload(digest, file.read()))
 
-    async def serving(self, digest: str, read_adapter: Callable[[str], bytes]) -> list[str]:
+    async def serving(self, digest: str, read_adapter: ReadAdapter) -> list[str]:
         """Send the adapter to the samplers that lack it. Return the URLs of those that have it, least busy first."""
 
         async def prepare(client: SamplerClient) -> None:
@@ -80,9 +81,9 @@ class Samplers:
         return [sampler for sampler, result in outcomes if not isinstance(result, BaseException)]
 
     async def generate(
-        self, requests: Sequence[Request], read_adapter: Callable[[str], bytes], program: Program
+        self, requests: Sequence[Request], read_adapter: ReadAdapter, program: Program
     ) -> list[Generated]:
-        """Run the requests on one sampler, and move on to the next if that one is down.
+        """Run one prompt's requests on one sampler, and move on to the next if that one is down.
 
         `read_adapter` gives the file of an adapter that the sampler lacks. The sampler must run this `program`.
         """
@@ -92,7 +93,7 @@ class Samplers:
             candidates.remove(sampler)
             url = sampler.client.public_url
             try:
-                results = await sampler.run(sampler.client.generate(requests, read_adapter), load=len(requests))
+                results = await sampler.run(sampler.client.generate_group(requests, read_adapter), load=len(requests))
             except UnavailableError:
                 if not candidates:
                     raise

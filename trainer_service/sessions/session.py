@@ -1,28 +1,27 @@
 """A session as rank 0 sees it. The ranks hold its weights; this keeps the counts that span ranks and calls."""
 
-import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
-from samebits import adapters
 from samebits.errors import ExhaustedError, InvalidInputError, PreconditionError, RestoredError, SamebitsError
+from samebits.kernels.quantised import Matrix
 from samebits.serving import telemetry
 from samebits.serving.ranks import Ranks, Tensors
 from samebits_client import AdamParams
 from trainer_service.objectives import metrics
 from trainer_service.objectives.losses import Loss
 from trainer_service.parameters.config import EXPERTS, LM_HEAD, TRUNK, VALUE_HEAD, SessionConfig
-from trainer_service.parameters.digests import export_digest
 from trainer_service.parameters.masters import master_shapes, trainable_keys
 from trainer_service.parameters.optimizer import state_shapes
 from trainer_service.parameters.shards import Shards
 from trainer_service.sessions import datums, dispatch, provenance
 from trainer_service.sessions.calls import CallQueue, Turn
 from trainer_service.sessions.details import CheckpointDetails, SessionDetails
+from trainer_service.sessions.export import Export, present_digest
 from trainer_service.sessions.manifests import Labels
 from trainer_service.sessions.records import DatumOutput, SessionInfo, WorkResult
 from trainer_service.sessions.transfers import Transfers
@@ -116,7 +115,7 @@ class Session:
 
     async def open(
         self,
-        source: Shards | Tensors,
+        source: Shards | Mapping[str, Matrix],
         step: int,
         *,
         with_optimizer: bool = False,
@@ -155,8 +154,7 @@ class Session:
         self.present_adapters = set()
         # The session is open now, and the digest only serves a metric. torch runs out of memory in a RuntimeError.
         with contextlib.suppress(SamebitsError, MemoryError, RuntimeError):
-            digests = await self._ranks.all("digests", session=key)
-            self.present_adapters = {export_digest(self.config, program, digests)}
+            self.present_adapters = {await present_digest(self._ranks, key, self.config)}
 
     async def close(self) -> None:
         """Free the state that the ranks hold."""
@@ -198,13 +196,12 @@ class Session:
         self.present_adapters = set()
         return {"grad_norm": reply["norm"].item(), "tokens": tokens, "step": self.step}
 
-    async def export(self) -> adapters.Version:
-        """Return the rounded weights as an adapter, and remember its digest as that of the present weights."""
-        tensors = await self._ranks.all("export", session=self._state_key)
-        adapter = adapters.from_message(tensors, self.config.export_settings, self._ranks.engine.program)
-        digest = await asyncio.to_thread(lambda: adapter.digest)
-        self.present_adapters.add(digest)
-        return adapter
+    async def export(self) -> Export:
+        """Begin to export the rounded weights, and remember their digest as that of the present weights."""
+        assert self._state_key is not None
+        export = await Export.of(self._ranks, self._state_key, self.config)
+        self.present_adapters.add(export.digest)
+        return export
 
     def transfers(self) -> Transfers:
         """Return what saves the float32 masters and the optimizer's state."""
@@ -282,7 +279,6 @@ class Session:
             "run",
             datums=work.datums,
             has_gradient=work.has_gradient,
-            shared={},
             arguments=arguments,
             spread=spread,
         )

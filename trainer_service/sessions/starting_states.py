@@ -7,7 +7,6 @@ from samebits.adapters.full_weights import FullWeights
 from samebits.errors import InvalidInputError, PreconditionError, UnsupportedError
 from samebits.program import Program
 from trainer_service.parameters.config import SessionConfig
-from trainer_service.parameters.full_weights import master_values
 from trainer_service.parameters.masters import trainable_keys
 from trainer_service.sessions.checkpoints import State
 from trainer_service.sessions.records import NewSession, SessionSettings
@@ -80,9 +79,7 @@ def _from_adapter(digest: str, config: SessionConfig, tenant: Tenant) -> State:
     if isinstance(adapter, FullWeights):
         if not config.components:
             raise InvalidInputError(f"{digest} names full weights, but this session is of the other kind")
-        tensors = {name: master_values(matrix) for name, matrix in adapter.matrices.items()}
-        return State(config=replace(config, components=adapter.components), tensors=tensors)
+        return State(config=replace(config, components=adapter.components), tensors=adapter.matrices)
     if config.components:
         raise InvalidInputError(f"{digest} names a LoRA adapter, but this session is of the other kind")
-    tensors, _ = adapter.message()
-    return State(config=config.starting_from(adapter), tensors=tensors)
+    return State(config=config.starting_from(adapter), tensors=adapter.tensors)

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import secrets
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +14,14 @@ from cachetools import FIFOCache
 
 from samebits.errors import AlreadyExistsError, ExhaustedError, NotFoundError
 from samebits.serving.adapter_store import AdapterStore
+from samebits.serving.growing_file import GrowingFile
 from samebits.serving.ranks import Ranks
 from trainer_service.parameters.config import SessionConfig
 from trainer_service.sessions import paths
 from trainer_service.sessions.calls import Turn
 from trainer_service.sessions.checkpoints import Checkpoints, State
 from trainer_service.sessions.details import CheckpointDetails
+from trainer_service.sessions.export import Export
 from trainer_service.sessions.records import NewSession
 from trainer_service.sessions.recovery import Recovery, SessionRecord
 from trainer_service.sessions.session import BASE_MODEL_DIGEST, Session
@@ -134,17 +136,17 @@ class Tenant:
     async def store_published(
         self,
         session: Session,
+        export: Export,
         *,
-        digest: str,
-        parts: Sequence[memoryview],
         path: str,
         details: CheckpointDetails,
-        serving: Awaitable[None],
+        serve: Callable[[GrowingFile], Awaitable[None]],
     ) -> None:
         """Keep an adapter as the session's latest and, if there is a `path`, as that named export.
 
-        Its file is written while `serving` sends it to the samplers. If that fails, nothing is kept.
+        `serve` sends its file to the samplers while that is being written. If either fails, nothing is kept.
         """
+        digest = export.digest
         recovery = self.recovery(session)
 
         def claim() -> None:
@@ -152,14 +154,17 @@ class Tenant:
                 self.checkpoints.name_export(path, session.step, digest, session.labels(details))
             recovery.record.published_digest = digest
 
-        writing = asyncio.create_task(asyncio.to_thread(self.adapters.write, parts))
+        file = GrowingFile(await asyncio.to_thread(self.adapters.write, []), size=export.layout.size)
+        writing = asyncio.ensure_future(file.write(export.batches()))
+        serving = asyncio.ensure_future(serve(file))
         try:
-            await serving
+            await asyncio.gather(writing, serving)
         except BaseException:
-            with contextlib.suppress(OSError):
-                (await writing).unlink()
+            writing.cancel()
+            serving.cancel()
+            await asyncio.to_thread(file.path.unlink, missing_ok=True)
             raise
-        await asyncio.to_thread(self.adapters.add, digest, await writing, claim=claim, durable=bool(path))
+        await asyncio.to_thread(self.adapters.add, digest, file.path, claim=claim, durable=bool(path))
         self.published_steps[digest] = session.step
         await recovery.store_record()
 

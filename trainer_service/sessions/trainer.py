@@ -15,6 +15,7 @@ from typing import TypeVar
 from samebits.errors import UnavailableError
 from samebits.serving.access import PerOwner, owner_folder, stored_owners
 from samebits.serving.adapter_store import AdapterStore
+from samebits.serving.growing_file import GrowingFile
 from samebits.serving.ranks import Ranks
 from samebits_client import AdamParams
 from trainer_service.parameters.optimizer import check_adam
@@ -220,21 +221,18 @@ class Trainer:
             if name or kind == paths.EXTERNAL:
                 path = paths.path_of(session.id, kind=kind, name=name)
                 tenant.checkpoints.check_free(path)
-            adapter = await session.export()
-            parts = await asyncio.to_thread(adapter.file_parts, self.program.name)
+            export = await session.export()
 
-            async def serve() -> None:
+            async def serve(file: GrowingFile) -> None:
                 try:
                     if kind == paths.SAMPLER:
-                        await self._samplers.publish(adapter.digest, parts)
+                        await self._samplers.publish(export.digest, file)
                 except UnavailableError:
                     if not name:  # A named export is saved all the same, and a sampler gets it when it needs it.
                         raise
 
-            await tenant.store_published(
-                session, digest=adapter.digest, parts=parts, path=path, details=details, serving=serve()
-            )
-            return Published(adapter_digest=adapter.digest, path=path, step=session.step)
+            await tenant.store_published(session, export, path=path, details=details, serve=serve)
+            return Published(adapter_digest=export.digest, path=path, step=session.step)
 
         return await self._in_turn(call, publish, kind="PublishRequest")
 

@@ -21,11 +21,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from samebits.kernels.quantised import Matrix
 from samebits.serving.files import PARTIAL
 from samebits.serving.progress import Progress
 from samebits.serving.ranks import Message, Ranks, Tensors
 from trainer_service.parameters import shards
 from trainer_service.parameters.config import SessionConfig
+from trainer_service.parameters.full_weights import master_values
 from trainer_service.parameters.optimizer import state_shapes
 from trainer_service.parameters.shards import VALUE_BYTES, Checksum, Extent, Shards, Span
 from trainer_service.worker.engine import Engine
@@ -87,7 +89,7 @@ class Transfers:
             progress.add(_bytes_of(buffers))
         return {Path(files[rank]): digests[rank].hex() for rank in spans}
 
-    async def load(self, source: Shards | Tensors, *, keys: Sequence[str]) -> None:
+    async def load(self, source: Shards | Mapping[str, Matrix], *, keys: Sequence[str]) -> None:
         """Overwrite these tensors of the state, from a checkpoint or from tensors that rank 0 has."""
         if isinstance(source, Shards):
             holdings = await self._holdings(source.files[0].parent)
@@ -207,10 +209,18 @@ def _side_by_side(jobs: Mapping[int, Iterable[T]]) -> Iterator[dict[int, T]]:
         yield {rank: job for rank, job in zip(jobs, next_jobs, strict=True) if job is not None}
 
 
-def _filling(spans: Sequence[Span], source: Shards | Tensors, *, sees_folder: bool) -> Message:
+def _values(matrix: Matrix, span: Span) -> Tensor:
+    """Return a span of a stored weight in float32. Only the rows that it touches are read."""
+    row_size = math.prod(matrix.shape[1:])
+    first_row, offset = divmod(span.start, row_size)
+    rows = matrix[first_row : math.ceil(span.stop / row_size)]
+    return master_values(rows).reshape(-1)[offset : offset + span.size].float()
+
+
+def _filling(spans: Sequence[Span], source: Shards | Mapping[str, Matrix], *, sees_folder: bool) -> Message:
     """Return the message that fills these spans of a rank: where it finds their values, or else the values."""
     if not isinstance(source, Shards):
-        pieces = [source[span.key].reshape(-1)[span.start : span.stop].float() for span in spans]
+        pieces = [_values(source[span.key], span) for span in spans]
         return Message({"values": torch.cat(pieces)}, {"spans": spans})
     extents = [extent for span in spans for extent in source.extents(span)]
     if sees_folder:

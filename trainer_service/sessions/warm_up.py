@@ -70,9 +70,7 @@ async def _train(ranks: Ranks[Engine], work: Work) -> None:
     """Run a call on the ranks. It passes no `Session`, so that its tokens are in none of the server's counters."""
     checked = check_work(work, ranks.engine, present=Present(), backward=True)
     arguments = {"session": _SESSION, "loss": work.loss_fn, "loss_options": {}, "include_entropy": False}
-    results = dispatch.run(
-        ranks, "run", datums=checked.datums, has_gradient=checked.has_gradient, shared={}, arguments=arguments
-    )
+    results = dispatch.run(ranks, "run", datums=checked.datums, has_gradient=checked.has_gradient, arguments=arguments)
     async for _ in results:
         pass
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import AsyncIterable, Coroutine
 from typing import Any, TypeVar
 
 from samebits.errors import InvalidInputError, PreconditionError, SamebitsError, UnavailableError
@@ -16,9 +16,9 @@ _log = logging.getLogger(__name__)
 class _TrainersClient(SamplerClient):
     """The trainer sends only adapters that it has checked, so a refusal of one is not the caller's fault."""
 
-    async def upload(self, digest: str, *parts: bytes | memoryview) -> bool:
+    async def upload(self, digest: str, chunks: AsyncIterable[bytes | memoryview]) -> bool:
         try:
-            return await super().upload(digest, *parts)
+            return await super().upload(digest, chunks)
         except InvalidInputError as error:
             raise PreconditionError(f"{self.public_url} cannot serve the adapter {digest}: {error}") from error
 

@@ -9,9 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from samebits import adapters
 from samebits.batch import TOKEN_BUDGETS
-from samebits.distributed.group import Group, cut, sizes
+from samebits.distributed.group import Group, cut
 from samebits.distributed.lockstep import Lockstep
 from samebits.errors import InvalidInputError, PreconditionError
 from samebits.kernels.records import LoraTerm
@@ -20,18 +19,18 @@ from samebits.models.components import ALL
 from samebits.program import Program
 from samebits.runtime.threads import fixed_blocks
 from samebits.serving import telemetry
-from samebits.serving.ranks import Tensors, Worker
+from samebits.serving.ranks import Tensors
+from samebits.serving.shared_versions import VersionWorker
 from samebits_client import AdamParams
 from trainer_service.objectives.losses import Loss
 from trainer_service.parallel import pipeline
 from trainer_service.parallel.groups import Groups
 from trainer_service.parallel.layout import Layout
-from trainer_service.parameters import shards
+from trainer_service.parameters import exports, shards
 from trainer_service.parameters.config import SessionConfig, part_of
-from trainer_service.parameters.digests import own_digests
 from trainer_service.parameters.full_weights import SessionWeights
 from trainer_service.parameters.lora import SessionLora
-from trainer_service.parameters.masters import Masters, is_per_expert
+from trainer_service.parameters.masters import Masters
 from trainer_service.parameters.optimizer import Optimizer, replicas_of, state_shapes
 from trainer_service.parameters.shards import Checksum, Extent, Span
 from trainer_service.worker import packing
@@ -44,6 +43,7 @@ _FILE_OPERATIONS = ("write_state", "read_state", "hash_shard")
 # JSON turns a named tuple into a list.
 _JsonSpan = tuple[str, int, int]
 _JsonExtent = tuple[str, int, int]
+_JsonPiece = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _load_teacher_head(name: str, *, model: str, program: Program, rows: range) 
     return checkpoint.head_weight(teacher, cut(rows)).to(program.kernels.device, torch.bfloat16)
 
 
-class Engine(Worker):
+class Engine(VersionWorker):
     """One rank's part of the model and of every session.
 
     Each public method but `recover` is an operation, which `Ranks` runs on all ranks at once. It takes a message's
@@ -79,6 +79,7 @@ class Engine(Worker):
 
     def __init__(self, program: Program, layout: Layout, teachers: Mapping[str, str], token_budget: int | None) -> None:
         """Load this rank's part of the program's model, and of each teacher's LM head."""
+        super().__init__()
         self.program = program
         self.layout = layout
         self.lockstep = Lockstep(layout.pp)
@@ -146,19 +147,18 @@ class Engine(Worker):
         self,
         tensors: Tensors,
         *,
-        adapter: Mapping[str, object],
+        adapter: str,
         include_hidden_states: bool,
         backward: bool,
         recompute: bool,
     ) -> Tensors:
         """Run bundled micro-batches under an adapter that belongs to no session, or under the base model.
 
-        `adapter` has the adapter's settings, and `tensors` has its weights beside the micro-batches.
+        `adapter` is the digest of the version that was just shared, or empty.
         """
         lora: Mapping[str, LoraTerm] = {}
         if adapter:
-            weights = adapters.from_message(tensors, adapter, self.program)
-            lora = weights.matmuls(self.program.model, self.program.kernels.device)
+            lora = self.version(adapter).matmuls(self.program.model, self.program.kernels.device)
         task = Task(lora, Loss.checked("cross_entropy", {}), include_hidden_states=include_hidden_states)
         assert not backward, "these weights are not trained"
         return self._pipeline_step(tensors, task, after_backward=None, recompute=recompute)
@@ -177,13 +177,14 @@ class Engine(Worker):
         norm = optimizer.step(AdamParams(**adam), tokens=tokens, agree=self.lockstep.agree)
         return {"norm": torch.tensor(norm, dtype=torch.float64)}
 
-    def export(self, tensors: Tensors, *, session: str) -> Tensors:
-        """Return the rounded weights that a sampler needs. The value head is not among them."""
-        return self._to_host(self._fresh(session).masters.copies)
+    def export(self, tensors: Tensors, *, session: str, pieces: Sequence[_JsonPiece]) -> Tensors:
+        """Return one buffer of the rounded weights that a sampler needs. The value head is not among them."""
+        masters = self._fresh(session).masters
+        return exports.file_values(masters, [exports.Piece(*piece) for piece in pieces], self.program, self._groups)
 
     def digests(self, tensors: Tensors, *, session: str) -> Tensors:
-        """Return the digests of this rank's share of the weights that `export` would return."""
-        return own_digests(self._fresh(session).masters, self.program, self._groups, tick=self.lockstep.tick)
+        """Return the digests of this rank's share of those weights."""
+        return exports.own_digests(self._fresh(session).masters, self.program, self._groups, tick=self.lockstep.tick)
 
     def describe_state(self, tensors: Tensors, *, session: str, probe: str) -> Tensors:
         """Say what this rank holds of a checkpoint's tensors, and whether it could write to the file `probe`."""
@@ -310,20 +311,3 @@ class Engine(Worker):
                     after_backward=after_backward,
                 )
         return packing.bundle([micro_batch.results() for micro_batch in micro_batches])
-
-    def _to_host(self, weights: Tensors) -> Tensors:
-        """Copy weights to the host, with every rank's experts. Only the first rank of each stage returns them."""
-        groups = self._groups
-        routing = self.program.model.routing
-        on_host = {}
-        for name, weight in weights.items():
-            weight = weight.detach()
-            if routing and is_per_expert(name):
-                weight = groups.experts.gather(weight, sizes(routing.experts, groups.experts.size))
-            if groups.stage.rank == 0:
-                on_host[name] = weight.to(
-                    "cpu", non_blocking=weight.dtype == torch.bfloat16, copy=True, memory_format=torch.contiguous_format
-                )
-        if self.program.kernels.device.type == "cuda":
-            torch.cuda.synchronize()
-        return on_host

@@ -3,6 +3,8 @@
 A saved module need not be one of our target modules. Experts may be saved one by one, and one target module may be
 saved in parts, such as gate and up. So each saved module is first placed in a target module and checked. Then the
 experts are stacked, and the parts are joined.
+
+The tensors of a file that we wrote stay views of that file. Others' are converted one target module at a time.
 """
 
 import math
@@ -16,12 +18,15 @@ from torch import Tensor
 
 from samebits.adapters.lora import LoraWeights, lora_scale
 from samebits.adapters.peft_format.options import MERGE_REMEDY, Options
+from samebits.adapters.spilling import spilled
 from samebits.distributed.group import cut
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.layers.linear import TargetModule
 from samebits.loading.digests import in_threads, tensor_digest
 from samebits.loading.tensor_files import text_name
 from samebits.program import Program
+
+_MOST_BYTES_IN_MEMORY = 32 << 20  # The converted tensors of a larger file go to temporary files.
 
 _LORA_KEY = re.compile(r"base_model\.model\.(?P<module>.+)\.(?P<kind>lora_[AB])\.weight")
 _EMBEDDING_KEY = re.compile(r"base_model\.model\.(.+\.)?embed_tokens\.lora_embedding_[AB]")
@@ -193,8 +198,8 @@ def _weights(saved: _SavedModule, placement: _Placement, options: Options) -> Lo
     if placement.fused_parameter:
         # PEFT flattens the experts into the rank: outermost in lora_A, and innermost in lora_B.
         lora_a = saved.checked("lora_A", (experts * rank, inputs)).unflatten(0, (experts, rank))
-        experts_last = saved.checked("lora_B", (outputs, rank * experts)).reshape(-1, experts)
-        lora_b = experts_last.T.contiguous().view(experts, outputs, rank)  # quicker than a 3-D permutation
+        experts_last = saved.checked("lora_B", (outputs, rank * experts)).view(outputs, rank, experts)
+        lora_b = experts_last.permute(2, 0, 1)
     elif experts and placement.expert is None:
         # Tinker stacks the experts, and keeps only one copy of a matrix that they all share.
         lora_a = saved.checked("lora_A", (experts, rank, inputs), (1, rank, inputs))
@@ -206,7 +211,7 @@ def _weights(saved: _SavedModule, placement: _Placement, options: Options) -> Lo
     else:
         lora_a = saved.checked("lora_A", (rank, inputs))
         lora_b = saved.checked("lora_B", (outputs, rank))
-    return LoraWeights(lora_a.contiguous(), lora_b.contiguous(), alpha=options.alpha_of(pattern_name))
+    return LoraWeights(lora_a, lora_b, alpha=options.alpha_of(pattern_name))
 
 
 def _stacked(target: TargetModule, by_expert: Mapping[int | None, LoraWeights]) -> LoraWeights:
@@ -270,33 +275,51 @@ def _text_model_name(saved: _SavedModule, program: Program) -> str:
     return name
 
 
+def _in_a_file(weights: LoraWeights) -> LoraWeights:
+    lora_a, lora_b = spilled({"lora_a": weights.lora_a, "lora_b": weights.lora_b}).values()
+    assert isinstance(lora_a, Tensor) and isinstance(lora_b, Tensor)
+    return LoraWeights(lora_a, lora_b, weights.alpha)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def read_weights(tensors: Mapping[str, Tensor], options: Options, program: Program) -> dict[str, LoraWeights]:
     """Return the bf16 LoRA weights of each target module, in the model's order."""
     _check_modules_to_save(options, list(tensors))
     modules = _saved_modules(tensors, program)
 
+    # The saved modules' names: by target module, then by its outputs, and then by expert.
+    found: dict[str, dict[range, dict[int | None, str]]] = defaultdict(lambda: defaultdict(dict))
     placements = {}
     for saved in modules.values():
         name = _text_model_name(saved, program)
         if _UNADAPTED.search(name):
             _check_is_zero({f"{saved.name}.{kind}": tensor for kind, tensor in saved.tensors.items()})
-        else:
-            placements[saved.name] = _placement(name, saved, modules=modules, options=options, program=program)
-    saved_weights = in_threads(lambda name: _weights(modules[name], placements[name], options), placements)
-
-    # By target module, then by its outputs, and then by expert.
-    found: dict[str, dict[range, dict[int | None, LoraWeights]]] = defaultdict(lambda: defaultdict(dict))
-    for name, placement in placements.items():
+            continue
+        placement = _placement(name, saved, modules=modules, options=options, program=program)
         by_expert = found[placement.target.name][placement.outputs]
         if placement.expert in by_expert:
-            raise InvalidInputError(f"the adapter has LoRA weights for {placement.target.name} twice, once as {name}")
-        by_expert[placement.expert] = saved_weights[name]
+            raise InvalidInputError(
+                f"the adapter has LoRA weights for {placement.target.name} twice, once as {saved.name}"
+            )
+        by_expert[placement.expert] = saved.name
+        placements[saved.name] = placement
     if not found:
         raise InvalidInputError("the adapter has no LoRA weights that can change the logprob of a text")
 
-    weights = {}
-    for name, target in program.lora_targets.items():
-        if name in found:
-            parts = {outputs: _stacked(target, by_expert) for outputs, by_expert in found.pop(name).items()}
-            weights[name] = _joined(target, parts, rank_stabilised=options.rank_stabilised)
-    return weights
+    is_large = sum(tensor.nbytes for tensor in tensors.values()) > _MOST_BYTES_IN_MEMORY
+    file_storages = {_storage(tensor) for tensor in tensors.values()}
+
+    def weights_of(target_name: str) -> LoraWeights:
+        target = program.lora_targets[target_name]
+        parts = {}
+        for outputs, names in found[target_name].items():
+            by_expert = {expert: _weights(modules[name], placements[name], options) for expert, name in names.items()}
+            parts[outputs] = _stacked(target, by_expert)
+        weights = _joined(target, parts, rank_stabilised=options.rank_stabilised)
+        is_copy = not file_storages.issuperset([_storage(weights.lora_a), _storage(weights.lora_b)])
+        return _in_a_file(weights) if is_copy and is_large else weights
+
+    return in_threads(weights_of, [name for name in program.lora_targets if name in found])

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from samebits.adapters.lora import LoraWeights
+from samebits.adapters.lora import KINDS, LoraWeights
+from samebits.adapters.safetensors_parts import TensorSpec
 from samebits.layers.linear import is_router
-from samebits.loading.digests import in_threads
 from samebits.models import FAMILIES
 from samebits.runtime.hub import read_json
 
@@ -51,33 +52,32 @@ def _wrapper(module: str, adapted: Collection[str]) -> str:
     return experts
 
 
-def peft_tensors(weights: Mapping[str, LoraWeights], base: BaseClass) -> dict[str, Tensor]:
-    """Return the tensors of adapter_model.safetensors."""
-    experts = [module for module, own in weights.items() if own.is_for_experts]
-    lora_b_of_experts = in_threads(lambda module: _experts_last(weights[module].lora_b), experts)
-    tensors = {}
+def peft_specs(weights: Mapping[str, LoraWeights], base: BaseClass) -> dict[str, TensorSpec]:
+    """Describe the tensors of adapter_model.safetensors, by our keys "MODULE.lora_A" and "MODULE.lora_B"."""
+    specs = {}
     for module, own in weights.items():
         name = module
-        lora_a = own.lora_a
-        lora_b = own.lora_b
+        shapes = [list(own.lora_a.shape), list(own.lora_b.shape)]
         if own.is_for_experts:
             name = _wrapper(module, weights)
-            lora_a = lora_a.flatten(0, 1)  # [experts x rank, inputs]
-            lora_b = lora_b_of_experts[module]
+            experts, rank, inputs = own.lora_a.shape
+            outputs = own.lora_b.shape[1]
+            shapes = [[experts * rank, inputs], [outputs, rank * experts]]
         if base.nests_text_model and name.startswith("model."):
             name = f"model.language_model.{name.removeprefix('model.')}"
-        tensors[f"base_model.model.{name}.lora_A.weight"] = lora_a.contiguous()
-        tensors[f"base_model.model.{name}.lora_B.weight"] = lora_b.contiguous()
-    return tensors
+        for kind, shape in zip(KINDS, shapes, strict=True):
+            specs[f"{module}.{kind}"] = TensorSpec(f"base_model.model.{name}.{kind}.weight", torch.bfloat16, shape)
+    return specs
 
 
-def _experts_last(lora_b: Tensor) -> Tensor:
-    """Turn [experts, outputs, rank] into PEFT's [outputs, rank x experts].
+def in_peft_order(key: str, tensor: Tensor) -> Tensor:
+    """Return a tensor's values, contiguous and in the file's order. Only lora_b of experts has another: experts last.
 
-    torch copies a transposed matrix in tiles, on one thread. That takes a fraction of the work of a 3-D permutation.
+    torch copies a transposed matrix in tiles. That takes a fraction of the work of a 3-D permutation.
     """
-    outputs = lora_b.shape[1]
-    return lora_b.flatten(1).T.contiguous().view(outputs, -1)
+    if key.endswith(".lora_B") and tensor.dim() == 3:
+        return tensor.flatten(1).T.contiguous()
+    return tensor.contiguous()
 
 
 def peft_targets(weights: Mapping[str, LoraWeights], base: BaseClass, *, rank: int, alpha: float) -> dict[str, Any]:

@@ -7,9 +7,11 @@ import time
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from samebits.errors import InvalidInputError, UnauthenticatedError
+from samebits.sampler.client import in_chunks
 from samebits.serving.access import OWNER
 from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from trainer_service.tinker_api import names
@@ -66,4 +68,6 @@ async def download(link: Annotated[_Link, Query()], request: Request) -> Respons
     account: Account = request.app.state.accounts()
     digest = await _exported_digest(account, link.path)
     files = await asyncio.to_thread(account.trainer.adapter_store().peft_files, digest)
-    return Response(files[link.file], media_type="application/octet-stream")
+    file = files[link.file]
+    headers = {"Content-Length": str(file.size)}
+    return StreamingResponse(in_chunks(file.parts), headers=headers, media_type="application/octet-stream")
