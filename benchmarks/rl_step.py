@@ -81,17 +81,24 @@ def _our_step(session: TrainingClient, shape: Shape) -> Phases:
     return Phases(publishing=published - start, sampling=sampled - published, training=end - sampled)
 
 
-def _stock_sampling_seconds(stock: Sampler, shape: Shape) -> float:
-    requests = [prompt for prompt in shape.new_prompts() for _ in range(GROUP_SIZE)]
-    return stock.seconds(requests, steps=shape.output_length)
+def _stock_sampling_seconds(stock: Sampler, shape: Shape, *, cache_first: bool) -> float:
+    """With `cache_first`, a batch that draws nothing first fills the prefix cache, as our trainer does."""
+    prompts = shape.new_prompts()
+    caching = stock.seconds([prompt[:-1] for prompt in prompts], steps=0) if cache_first else 0
+    requests = [prompt for prompt in prompts for _ in range(GROUP_SIZE)]
+    return caching + stock.seconds(requests, steps=shape.output_length)
 
 
 def measure(trainer: Server, stock: Sampler, shape: Shape) -> Comparison:
-    """Time the second of two steps, on both sides. The first compiles kernels, and trains our adapter."""
+    """Time the second of two steps, on both sides. The first compiles kernels, and trains our adapter.
+
+    Stock SGLang gets the better of two ways to sample a group.
+    """
     session = new_session(trainer)
     _, ours = (_our_step(session, shape) for _ in range(2))
     session.close()
-    _, their_sampling = (_stock_sampling_seconds(stock, shape) for _ in range(2))
+    _, *their_times = (_stock_sampling_seconds(stock, shape, cache_first=first) for first in (True, True, False))
+    their_sampling = min(their_times)
     # The table's rows wait for the trainer's peer, which may take long or fail.
     print(f"{shape}: ours took {ours}, and stock SGLang {their_sampling:.2f} s", file=sys.stderr)
 
