@@ -21,7 +21,7 @@ from samebits_client import ParityClient, ServiceClient, TrainingClient
 
 LAYERS = (2, 20)
 LORA_RANK = 1024
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.005
 
 
 def pids_of(server: Server) -> list[int]:

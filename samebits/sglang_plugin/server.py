@@ -141,6 +141,10 @@ def _with_window_pool(arguments: list[str]) -> list[str]:
     """Add the flags of DeepSeek-V4's cache: its defaults before the user's, and sizes that it needs after them."""
     from samebits.sglang_plugin import window_pool
 
+    unusable = window_pool.unusable_switches(arguments)
+    if unusable:
+        print(f"samebits: DeepSeek-V4's cache runs without {' and '.join(unusable)}", file=sys.stderr)
+    arguments = [argument for argument in arguments if argument not in unusable]
     arguments = window_pool.default_flags(_whole_number(arguments, "--max-total-tokens")) + arguments
     fitted = window_pool.fitted_flags(
         page_size=_whole_number(arguments, "--page-size") or 1,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _MIN_WINDOW_SLOTS = 8192  # so that a small cache still has room for a batch
 _UNCHUNKED = -1  # as a --chunked-prefill-size
 _UNUSED_WIDTH = 8  # of the keys and values that SGLang allocates
-# These would move or resize SGLang's buffers, and leave ours as they are.
+# These would move or resize SGLang's buffers, and leave ours as they are. The launcher drops them from a command.
 _REFUSED_FLAGS = (
     "disable_hybrid_swa_memory",
     "enable_hierarchical_cache",
@@ -73,6 +73,15 @@ def fitted_flags(*, page_size: int, chunk_size: int | None) -> list[str]:
     return flags
 
 
+def unusable_switches(arguments: Sequence[str]) -> list[str]:
+    """Return those of a command's flags that this cache must do without. They change only speed and memory."""
+    return [_spelt(name) for name in _REFUSED_FLAGS if _spelt(name) in arguments]
+
+
+def _spelt(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def check_flags(server_args: ServerArgs) -> None:
     """Refuse the flags and variables under which SGLang's slots would not describe our buffers."""
     if server_args.page_size % PAGE_SIZE:
@@ -81,7 +90,7 @@ def check_flags(server_args: ServerArgs) -> None:
         raise UnsupportedError(
             "--chunked-prefill-size -1 needs --swa-full-tokens-ratio 1: a whole prompt must then fit the window pool"
         )
-    given = ["--" + name.replace("_", "-") for name in _REFUSED_FLAGS if getattr(server_args, name)]
+    given = [_spelt(name) for name in _REFUSED_FLAGS if getattr(server_args, name)]
     if os.environ.get(_REFUSED_VARIABLE, "").lower() in ("1", "true", "yes", "y"):
         given.append(_REFUSED_VARIABLE)
     if given:

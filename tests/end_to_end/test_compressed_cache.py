@@ -9,7 +9,7 @@ from transformers import DeepseekV4Config
 from samebits.errors import UnsupportedError
 from samebits.layers.compressed_cache import PAGE_SIZE
 from samebits.models.deepseek_v4 import DeepseekV4
-from samebits.sglang_plugin import window_pool
+from samebits.sglang_plugin import server, window_pool
 from samebits.testing.stack import Stack
 from tests.end_to_end.test_speculation import FEW_TOKENS, assert_mixed_batch_is_exact, request
 from tests.parity_service.gating import details, run_gate, statuses
@@ -74,6 +74,12 @@ def test_flags_that_would_miss_its_buffers_are_refused(flag, message):
 )
 def test_sizes_that_other_families_take_are_fitted_to_it(page_size, chunk_size, flags):
     assert window_pool.fitted_flags(page_size=page_size, chunk_size=chunk_size) == flags
+
+
+def test_a_command_with_switches_that_it_cannot_use_runs_without_them_and_says_so(capsys):
+    arguments = server._with_window_pool(["--enable-hierarchical-cache", "--tp-size=2", "--disable-hybrid-swa-memory"])
+    assert arguments == [*window_pool.default_flags(None), "--tp-size=2"]
+    assert "without --disable-hybrid-swa-memory and --enable-hierarchical-cache" in capsys.readouterr().err
 
 
 def assert_long_requests_are_exact(served):

@@ -46,6 +46,9 @@ def assert_a_checkpoint_moves(session, source, target):
     path = copied(source, target, session.save_state("moved").result().path)
     moved = ServiceClient(target.address).create_training_client_from_state_with_optimizer(path)
     assert_same_tensors(saved_tensors(target, moved), saved_tensors(source, session))
+    digests = {each.save_weights_for_sampler().result().adapter_digest for each in (session, moved)}
+    assert len(digests) == 1
+    moved.close()
 
 
 @pytest.mark.parametrize("layout", ["--ranks 4 --pp 2", full("--ranks 3"), full("--pp 3")])
@@ -71,6 +74,20 @@ def test_other_layouts_have_one_ranks_logprobs_and_its_checkpoints(mixture, lone
 
         assert_a_checkpoint_moves(on_spread, source=spread, target=lone)
         assert_a_checkpoint_moves(on_lone, source=lone, target=spread)
+
+
+def test_whole_weights_that_replicas_share_out_have_one_ranks_logprobs_and_gradients(mixture):
+    data = [rich(seed, length) for seed, length in enumerate((40, 301, 200))]
+    with Stack() as stack:
+        trainers = [start(stack, mixture, layout) for layout in ("", "--ranks 4 --ep 2")]
+        sessions = [ServiceClient(each.address).create_full_training_client(components=["all"]) for each in trainers]
+        expected, found = (session.forward_backward(data, "importance_sampling").result() for session in sessions)
+        assert_same_outputs(found, expected)
+        expected, found = (flat(gradients(*pair)) for pair in zip(trainers, sessions, strict=True))
+        assert_close(found, expected, 0.03)
+
+        sessions[0].close()
+        assert_a_checkpoint_moves(sessions[1], source=trainers[1], target=trainers[0])
 
 
 def test_a_sampler_on_two_ranks_has_the_trainers_bits_under_cuda_graphs(mixture, tmp_path):

@@ -27,6 +27,7 @@ from tests.support.assertions import assert_same_logprobs
 from tests.support.data import tokens
 from tests.support.foreign_adapters import write_varied_adapter
 from tests.trainer_service.helpers import load_ranks, new_trainer
+from trainer_service.sessions import tenants
 from trainer_service.sessions.records import Call, Datum, NewSession, SampledSpan, SampleRequest, SessionSettings, Work
 
 SEQUENCE = tokens(0, 12)
@@ -100,6 +101,21 @@ def test_a_groups_prompt_is_prefilled_once_and_its_rollouts_keep_their_bits(dens
     assert new.cached_tokens == new.least_cached_tokens + 15 * 20
     assert repeated.least_cached_tokens >= 19
     assert_same_logprobs(new.rollouts[-1].logprobs, scored.logprobs[-3:])
+
+
+def test_the_base_models_rollouts_keep_their_staleness_after_any_number_of_publications(dense, tmp_path, monkeypatch):
+    monkeypatch.setattr(tenants, "_REMEMBERED_STEPS", 1)
+    trainer = new_trainer(dense, tmp_path)
+    span = SampledSpan(start=0, end=11, sampling=SamplingParams(), adapter_digest="")
+    work = replace(SUPERVISED, data=[replace(SUPERVISED.data[0], sampled_spans=[span])])
+
+    async def staleness():
+        call = await open_session(trainer)
+        await train(trainer, call)
+        await trainer.publish(call)
+        return (await trainer.forward(call, work)).outputs[0].staleness
+
+    assert asyncio.run(staleness()) == 1
 
 
 def test_an_rl_loop_has_no_differing_token(dense, servers, tmp_path):

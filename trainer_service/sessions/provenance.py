@@ -11,8 +11,8 @@ A front end may leave it open which of these a datum without spans is. Its token
 A token's *staleness* is the number of optimizer steps that the session has taken since the weights that drew it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,7 @@ class Present:
 
     adapters: Collection[str] = ()  # the digests that are known to give these weights' bits
     step: int = 0
-    published_steps: Mapping[str, int] = field(default_factory=dict)  # the step of each recent adapter, by its digest
+    step_of: Callable[[str], int | None] = lambda digest: None  # at which an adapter was published, if that is known
 
     def finds_stale(self, span: SampledSpan) -> bool:
         """Tell whether a span is stale. One that names neither an adapter nor a step is taken to be fresh."""
@@ -47,7 +47,7 @@ class Present:
             return 0
         step = span.step
         if step is None and span.adapter_digest is not None:
-            step = self.published_steps.get(span.adapter_digest)
+            step = self.step_of(span.adapter_digest)
         return self.step - step if step is not None and step < self.step else _UNKNOWN
 
 

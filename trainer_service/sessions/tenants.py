@@ -68,10 +68,9 @@ class Tenant:
             pinned=self.checkpoints.exported_digests,
             held=self._published_digests,
         )
-        self.published_steps: FIFOCache[str, int] = FIFOCache(_REMEMBERED_STEPS)  # by adapter digest
-        self.published_steps[BASE_MODEL_DIGEST] = 0
+        self._published_steps: FIFOCache[str, int] = FIFOCache(_REMEMBERED_STEPS)  # by adapter digest
         for export in self.checkpoints.exports():
-            self.published_steps[export.adapter_digest] = export.step
+            self._published_steps[export.adapter_digest] = export.step
         for autosave in self.checkpoints.entries(kind=paths.AUTOSAVE):
             self._add_interrupted(paths.session_id_of(autosave.path))
 
@@ -89,7 +88,7 @@ class Tenant:
 
     def step_of(self, digest: str) -> int | None:
         """Return the optimizer step at which an adapter was last published, if that is known."""
-        return 0 if digest == BASE_MODEL_DIGEST else self.published_steps.get(digest)
+        return 0 if digest == BASE_MODEL_DIGEST else self._published_steps.get(digest)
 
     def mark_sampled(self, digest: str) -> None:
         """Sampling with a session's latest adapter counts as using that session."""
@@ -165,7 +164,7 @@ class Tenant:
             await asyncio.to_thread(file.path.unlink, missing_ok=True)
             raise
         await asyncio.to_thread(self.adapters.add, digest, file.path, claim=claim, durable=bool(path))
-        self.published_steps[digest] = session.step
+        self._published_steps[digest] = session.step
         await recovery.store_record()
 
     async def delete_checkpoint(self, path: str) -> None:

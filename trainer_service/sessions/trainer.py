@@ -265,9 +265,7 @@ class Trainer:
         )
 
     async def _run(self, session: Session, turn: Turn, *, work: Work, backward: bool) -> WorkResult:
-        present = Present(
-            adapters=session.present_adapters, step=session.step, published_steps=self._tenant().published_steps
-        )
+        present = Present(adapters=session.present_adapters, step=session.step, step_of=self._tenant().step_of)
         checked = await asyncio.to_thread(check_work, work, self._engine, present=present, backward=backward)
         return await session.run(checked, turn)
 
