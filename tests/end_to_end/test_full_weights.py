@@ -78,6 +78,15 @@ def served(request):
         )
 
 
+@pytest.fixture(autouse=True)
+def closing_sessions(request):
+    """A failed test leaves its session open, which would keep out those of all later tests."""
+    service = request.getfixturevalue("served").service if "served" in request.fixturenames else None
+    yield
+    for session in service.list_sessions() if service else ():
+        service.get_training_client(session.session_id).close()
+
+
 def sample_two(sampler, max_tokens=12):
     """Return the future of two seeded rollouts."""
     params = SamplingParams(max_tokens=max_tokens, temperature=0.9, top_p=0.95, ignore_eos=True, seed=0)
@@ -157,7 +166,7 @@ def test_a_full_parameter_critic_starts_at_zero_learns_and_resumes(served):
     before = saved_tensors(served.trainer, critic)
     for _ in range(12):
         metrics = critic.forward_backward(DATA, "value_loss").result().metrics
-        critic.optim_step(AdamParams(1e-2))
+        critic.optim_step(AdamParams(3e-3))
     assert explained_variance(metrics) > 0.3
     after = saved_tensors(served.trainer, critic)
     assert all(key.startswith("lm_head") for key in before if torch.equal(before[key], after[key]))
