@@ -11,10 +11,11 @@ from tests.support.pods import K8S, build, container_of, workloads
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1800)
 def test_a_sampler_on_two_machines():
     tests = Path(__file__).with_name("on_two_machines.py")
     command = ["unshare", "--map-root-user", "--net", "--mount", sys.executable, "-m", "pytest", str(tests)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
