@@ -9,7 +9,23 @@ from samebits_client.v1.types_pb2 import FileChunk
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+PICKLED_WEIGHTS_FILE = "adapter_model.bin"
 _CHUNK_BYTES = 1 << 20
+
+
+def only_a_pickle(folder: str | Path) -> str:
+    """Explain why a folder whose weights are pickled is refused.
+
+    Args:
+        folder: The PEFT folder.
+
+    Returns:
+        The error's message.
+    """
+    return (
+        f"{folder} has only {PICKLED_WEIGHTS_FILE}, a pickle, which is never read; save the adapter again with"
+        " save_pretrained(safe_serialization=True)"
+    )
 
 
 def to_chunks(files: Mapping[str, bytes | memoryview]) -> Iterator[FileChunk]:

@@ -1,5 +1,7 @@
 """The connection under `ServiceClient` and `ParityClient`, with the calls that both servers answer."""
 
+import contextlib
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +14,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE, read_chunks, to_chunks, write_chunks
+from samebits_client.adapter_files import (
+    CONFIG_FILE,
+    PICKLED_WEIGHTS_FILE,
+    WEIGHTS_FILE,
+    only_a_pickle,
+    read_chunks,
+    to_chunks,
+    write_chunks,
+)
 from samebits_client.channel import Tls, open_channel
 from samebits_client.errors import (
     REQUEST_ID_KEY,
@@ -49,6 +59,9 @@ __all__ = [
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
+_PARTIAL_DOWNLOAD = ".samebits-partial-"  # the start of a hidden folder's name
+_ABANDONED_SECONDS = 600
+
 SPLIT_BYTES = 16 << 20  # a batch larger than this is sent as several calls
 _MAX_CONCURRENT_CALLS = 256
 _FIRST_PAUSE_SECONDS = 0.05
@@ -75,6 +88,15 @@ def split(messages: Iterable[M]) -> Iterator[list[M]]:
         part.append(message)
         part_bytes += message_bytes
     yield part
+
+
+def _remove_partial_downloads(folder: Path, *, idle_seconds: float) -> None:
+    """Remove what killed downloads have left. One that was written to more recently may still be running."""
+    for partial in folder.glob(f"{_PARTIAL_DOWNLOAD}*"):
+        with contextlib.suppress(OSError):  # It has just ended, or it is another user's.
+            last_written = max(path.stat().st_mtime for path in (partial, *partial.iterdir()))
+            if not idle_seconds or time.time() - last_written > idle_seconds:
+                shutil.rmtree(partial)
 
 
 class Connection:
@@ -203,6 +225,8 @@ class Connection:
                 `RESOURCE_EXHAUSTED` if it is over the server's `--max-adapter-mib`.
         """
         config = Path(folder, CONFIG_FILE).read_bytes()
+        if Path(folder, PICKLED_WEIGHTS_FILE).exists() and not Path(folder, WEIGHTS_FILE).exists():
+            raise FileNotFoundError(only_a_pickle(folder))
 
         def upload(_: object) -> model_pb2.UploadAdapterResponse:
             with Path(folder, WEIGHTS_FILE).open("rb") as weights:  # Each try needs a stream of its own.
@@ -247,6 +271,7 @@ class Connection:
             raise ValueError(f"max_shard_bytes must be positive, not {max_shard_bytes}")
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
+        _remove_partial_downloads(folder, idle_seconds=0)
         if any(folder.iterdir()):
             raise FileExistsError(f"{folder} is not empty, and its files could be taken for the model's")
         request = model_pb2.DownloadModelRequest(adapter_digest=adapter_digest, max_shard_bytes=max_shard_bytes or 0)
@@ -276,7 +301,8 @@ class Connection:
             chunks = (reply.chunk for reply in rpc(request))
             first = list(islice(chunks, 1))  # A refusal comes now, and leaves no folder behind.
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+            _remove_partial_downloads(folder, idle_seconds=_ABANDONED_SECONDS)
+            with tempfile.TemporaryDirectory(prefix=_PARTIAL_DOWNLOAD, dir=folder) as partial:
                 write_chunks(chain(first, chunks), Path(partial))
                 for file in list(Path(partial).iterdir()):
                     file.replace(folder / file.name)
@@ -291,10 +317,10 @@ class Connection:
     """`upload_adapter` as a coroutine, with the same arguments and result."""
 
     download_adapter_async = threaded(download_adapter)
-    """`download_adapter` as a coroutine, with the same arguments and result."""
+    """`download_adapter` as a coroutine, with the same arguments and result. Cancelling does not stop it."""
 
     download_model_async = threaded(download_model)
-    """`download_model` as a coroutine, with the same arguments and result."""
+    """`download_model` as a coroutine, with the same arguments and result. Cancelling does not stop it."""
 
     def close(self) -> None:
         """Close the channel, and end the calls that are under way. Sessions stay open on the server."""

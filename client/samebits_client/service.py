@@ -157,16 +157,18 @@ class ServiceClient(Connection):
             ServiceError: `FAILED_PRECONDITION` if another session is open.
         """
         self._check_base_model(base_model)
-        if components is None:
-            components = self.get_model_info().components
-        components = _as_names(components)
-        if not components:
+        chosen = _as_names(self.get_model_info().components if components is None else components)
+        if not chosen:
             raise ValueError("a full-parameter session needs at least one component")
         config = pb.SessionConfig(
-            components=components, value_head=value_head, loss_reduction=_loss_reduction_to_proto(loss_reduction)
+            components=chosen, value_head=value_head, loss_reduction=_loss_reduction_to_proto(loss_reduction)
         )
         details = pb.SessionDetails(name=name, metadata=user_metadata, idle_seconds=idle_seconds)
-        return self._create_session(_new_session_request(config, adapter_digest, details))
+        client = self._create_session(_new_session_request(config, adapter_digest, details))
+        used = list(client.config.components)
+        if components is not None and set(chosen) != set(used):
+            _log.warning("samebits: components=%s is ignored, since the session's weights have %s", chosen, used)
+        return client
 
     def create_training_client_from_state(
         self,
@@ -264,7 +266,11 @@ class ServiceClient(Connection):
         for checkpoint in self.list_checkpoints():
             if checkpoint.path == path and checkpoint.adapter_digest:
                 return checkpoint.adapter_digest
-        raise ServiceError(grpc.StatusCode.NOT_FOUND, f"there is no sampler export '{path}'")
+        raise ServiceError(
+            grpc.StatusCode.NOT_FOUND,
+            f"there is no sampler export '{path}'; a session makes one with save_weights_for_sampler(NAME), also after"
+            " it has loaded a training checkpoint",
+        )
 
     def list_sessions(self) -> list[pb.Session]:
         """List your open sessions.

@@ -158,7 +158,7 @@ def from_file(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], progra
         if found.get(name) != expected.get(name):
             raise InvalidInputError(
                 f"the weights' {name} is {found.get(name, 'missing')},"
-                f" but this model needs {expected.get(name, 'none')}"
+                f" but this model needs {expected.get(name, 'none')}; check that they were made for this base model"
             )
     return FullWeights.from_tensors(tensors, chosen, program)
 

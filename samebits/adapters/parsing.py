@@ -14,9 +14,7 @@ from samebits.adapters.peft_format.writing import BaseClass
 from samebits.errors import InvalidInputError, UnsupportedError
 from samebits.program import Program
 from samebits.runtime.hub import parse_json, read_bytes
-from samebits_client.adapter_files import CONFIG_FILE, WEIGHTS_FILE
-
-_PICKLED_WEIGHTS_FILE = "adapter_model.bin"
+from samebits_client.adapter_files import CONFIG_FILE, PICKLED_WEIGHTS_FILE, WEIGHTS_FILE, only_a_pickle
 
 
 def read(path: Path, program: Program, *, copy: bool = True) -> Version:
@@ -27,11 +25,8 @@ def read(path: Path, program: Program, *, copy: bool = True) -> Version:
     """
     if path.is_file():
         return parse(path, config=None, program=program)
-    if (path / _PICKLED_WEIGHTS_FILE).exists() and not (path / WEIGHTS_FILE).exists():
-        raise UnsupportedError(
-            f"{path} has only {_PICKLED_WEIGHTS_FILE}, a pickle, which is never read; save the adapter again with"
-            " save_pretrained(safe_serialization=True)"
-        )
+    if (path / PICKLED_WEIGHTS_FILE).exists() and not (path / WEIGHTS_FILE).exists():
+        raise UnsupportedError(only_a_pickle(path))
     weights = path / WEIGHTS_FILE
     try:
         weights.open("rb").close()

@@ -77,6 +77,8 @@ class AdapterStore:
 
     def use(self, digest: str) -> None:
         """Check that the adapter is here, and mark it as recently used."""
+        if not digest:
+            raise InvalidInputError("the base model has no adapter; download_model gives its weights")
         if not DIGEST.fullmatch(digest):
             raise InvalidInputError(f"adapter_digest '{digest}' is not 32 hexadecimal digits")
         with self._order_lock:
@@ -87,7 +89,7 @@ class AdapterStore:
             raise DamagedError(f"the adapter {digest} has a name, but its file is gone")
         raise NotFoundError(
             f"there is no adapter {digest}: it was never uploaded or published here, or it has no name and"
-            f" is no longer among the {self._keep} most recently used (--keep-adapters)"
+            f" is no longer among the {self._keep} most recently used (--keep-adapters); upload_adapter sends one"
         )
 
     def get(self, digest: str) -> Version:

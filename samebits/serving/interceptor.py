@@ -33,6 +33,14 @@ def _status_of_cancellation(context: _Context) -> Status:
     return Status(StatusCode.CANCELLED)
 
 
+async def _write(context: _Context, reply: Message) -> None:
+    """Send one reply of a stream. If the caller has just left, gRPC may fail the write before it cancels the call."""
+    try:
+        await context.write(reply)
+    except grpc.aio.InternalError as error:
+        raise asyncio.CancelledError from error
+
+
 def _certificate_names(context: _Context) -> list[bytes]:
     """Return the common names in the client's certificate, and then its alternative names."""
     common_names = context.auth_context().get("x509_common_name", ())
@@ -92,7 +100,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 aclosing(_invoke(handler, method, request=request, context=context)) as replies,
             ):
                 async for reply in replies:
-                    await context.write(reply)
+                    await _write(context, reply)
 
         try:
             self._access.token_owner(metadata.get("authorization", ""))

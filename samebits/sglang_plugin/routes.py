@@ -20,7 +20,7 @@ from typing import IO, TYPE_CHECKING
 from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.io_struct import LoadLoRAAdapterReqInput, UnloadLoRAAdapterReqInput
 from sglang.srt.utils.auth import AUTH_LEVELS, AuthLevel
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
@@ -102,7 +102,10 @@ class _AdapterRoute:
         manager: TokenizerManager = http_server._global_state.tokenizer_manager
 
         async with _temporary_file(self._spool) as upload:
-            await _receive(request, upload)  # before the lock, so that a slow sender blocks no one
+            try:
+                await _receive(request, upload)  # before the lock, so that a slow sender blocks no one
+            except ClientDisconnect:
+                return _bad_request("the upload was broken off")
             async with self._lock:
                 was_loaded = digest in manager.lora_registry.get_all_adapters()
                 error = ""

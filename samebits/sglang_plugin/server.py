@@ -53,8 +53,9 @@ _PLUGIN_FLAGS = (
     "--enable-lora",
     "--lora-target-modules=all",
     "--max-lora-rank=1024",  # the trainer's default limit
-    "--max-host-loras=16",
 )
+_DEVICE_LORAS = 8  # SGLang's own default
+_HOST_LORAS = 16
 _MIN_CPU_CACHE_TOKENS = 16384
 _CPU_CACHE_SHARE_OF_MEMORY = 0.25
 _CACHE_MARGIN_TOKENS = 8  # slots of the KV cache that SGLang gives to no request
@@ -137,6 +138,18 @@ def _whole_number(arguments: list[str], flag: str) -> int | None:
     return int(value) if value.removeprefix("-").isdecimal() else None
 
 
+def _adapter_limits(arguments: list[str]) -> list[str]:
+    """Return the defaults for the numbers of adapters. Each makes way for the other, if only that one is given."""
+    in_a_batch = _whole_number(arguments, "--max-device-loras")
+    loaded = _whole_number(arguments, "--max-host-loras")
+    if in_a_batch and loaded and loaded < in_a_batch:
+        raise InvalidInputError(f"--max-host-loras {loaded} must be at least --max-device-loras {in_a_batch}")
+    flags = [f"--max-host-loras={max(_HOST_LORAS, in_a_batch or 0)}"]
+    if loaded and loaded < _DEVICE_LORAS:
+        flags.append(f"--max-device-loras={loaded}")
+    return flags
+
+
 def _with_window_pool(arguments: list[str]) -> list[str]:
     """Add the flags of DeepSeek-V4's cache: its defaults before the user's, and sizes that it needs after them."""
     from samebits.sglang_plugin import window_pool
@@ -181,7 +194,7 @@ def _checked_server_args(arguments: list[str]) -> ServerArgs:
     model = checkpoint.build(torch.device("meta"))
     if speculation_flags.drafter_name() == speculation_flags.MTP:
         mtp.checked_files(checkpoint)
-    arguments = _flags_for_model(model, arguments) + arguments
+    arguments = _flags_for_model(model, arguments) + _adapter_limits(arguments) + arguments
     if isinstance(model, DeepseekV4):
         arguments = _with_window_pool(arguments)
     server_args = prepare_server_args(arguments)

@@ -180,7 +180,7 @@ def test_a_full_parameter_critic_starts_at_zero_learns_and_resumes(served):
     resumed.close()
 
 
-def test_a_session_resumes_on_the_same_bits_from_a_checkpoint_or_from_published_weights(served):
+def test_a_session_resumes_on_the_same_bits_from_a_checkpoint_or_from_published_weights(served, caplog):
     def step(session):
         session.forward_backward([supervised(0, 120), supervised(1, 9)], "cross_entropy")
         session.optim_step(AdamParams(4e-3))
@@ -204,6 +204,9 @@ def test_a_session_resumes_on_the_same_bits_from_a_checkpoint_or_from_published_
     from_published = served.service.create_full_training_client(adapter_digest=first_digest)
     assert from_published.save_weights_and_get_sampling_client().adapter_digest == first_digest
     from_published.close()
+    assert "is ignored" not in caplog.text
+    served.service.create_full_training_client(adapter_digest=first_digest, components=["all"]).close()
+    assert "components=['all'] is ignored" in caplog.text
 
 
 def test_no_rollout_mixes_versions_while_they_take_turns_in_the_sampler(served, tmp_path):

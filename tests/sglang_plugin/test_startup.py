@@ -12,7 +12,7 @@ from samebits.errors import InvalidInputError, SamebitsError, UnavailableError, 
 from samebits.kernels import select
 from samebits.program import Program
 from samebits.runtime.processes import free_port
-from samebits.sglang_plugin import SWITCH
+from samebits.sglang_plugin import SWITCH, server
 from samebits.sglang_plugin.refusals import check_flags, check_refused_names_exist, check_tensor_parallelism
 from samebits.sglang_plugin.speculation import flags as speculation_flags
 from samebits.testing.stack import wait_for
@@ -106,3 +106,21 @@ def test_the_stock_model_cannot_serve_under_our_fingerprint(stack, model, tmp_pa
     with pytest.raises(UnavailableError, match="ended with code"):
         wait_for(server)
     assert "not the samebits model" in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "defaults"),
+    [
+        ([], ["--max-host-loras=16"]),
+        (["--max-host-loras", "2"], ["--max-host-loras=16", "--max-device-loras=2"]),
+        (["--max-device-loras=40"], ["--max-host-loras=40"]),
+    ],
+)
+def test_the_default_numbers_of_adapters_make_way_for_the_given_one(given, defaults):
+    """The given flag comes later on the command line, and so overrides its own default."""
+    assert server._adapter_limits(given) == defaults
+
+
+def test_fewer_loaded_adapters_than_a_batch_has_are_refused():
+    with pytest.raises(InvalidInputError, match="--max-host-loras 2 must be at least --max-device-loras 3"):
+        server._adapter_limits(["--max-host-loras=2", "--max-device-loras=3"])

@@ -87,7 +87,8 @@ def test_bad_session_settings_are_refused(service, settings, phrases):
     [
         ([], 1, {}, "prompt_ids has 0 tokens"),
         ([4, 301], 1, {}, "prompt_ids[1] is 301"),
-        ([4] * 2304, 1, {}, "more than the context length"),
+        ([4] * 2304, 1, {}, "fills the context length of 2304"),
+        ([4] * 2305, 1, {}, "more than the context length of 2304"),
         ([4] * 2300, 1, {"max_tokens": 5}, "max_tokens must be from 1 to the 4"),
         ([4], 0, {}, "num_samples"),
         ([4], 1, {"top_p": 1.5}, "top_p"),

@@ -150,7 +150,9 @@ class Inference:
         """Check a request, and return the parameters to send to the sampler."""
         model = self._program.model
         params = request.params
-        checks.length("prompt_ids", len(request.prompt_ids), 1, model.context_length - 1)
+        checks.length("prompt_ids", len(request.prompt_ids), 1, model.context_length)
+        if len(request.prompt_ids) == model.context_length:
+            raise InvalidInputError(f"prompt_ids fills the context length of {model.context_length}, so no token fits")
         checks.token_ids("prompt_ids", request.prompt_ids, model.vocabulary)
         self._check_stops(params)
         if not 0 < request.num_samples <= MAX_SAMPLES:
