@@ -110,7 +110,8 @@ class Inference:
     ) -> ScoredSequence:
         """Score a sequence on the trainer's own ranks, at temperature 1 and unfiltered."""
         model = self._program.model
-        checks.length("tokens", len(tokens), 2, model.context_length + 1)  # The last token is only a target.
+        if len(tokens) != model.context_length + 1:  # That many still fit, since the last token is only a target.
+            checks.length("tokens", len(tokens), 2, model.context_length)
         checks.token_ids("tokens", tokens, model.vocabulary)
         datum = Datum(input_tokens=tokens[:-1], target_tokens=tokens[1:])
         return await self.score(
