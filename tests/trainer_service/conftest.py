@@ -1,9 +1,8 @@
 import pytest
-import torch.distributed as dist
 
 from samebits.kernels import select
-from samebits.serving import rank_process
 from samebits_client import ServiceClient
+from tests.trainer_service.helpers import as_the_only_rank
 
 
 @pytest.fixture
@@ -22,11 +21,5 @@ def start(adapters):
 def kernels_in_a_group(tmp_path_factory):
     """Makes the tests' own process a trainer's only rank."""
     kernels = select("auto")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RANK", "0")
-        patch.setenv("WORLD_SIZE", "1")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
-        rank_process.join(kernels, f"file://{tmp_path_factory.mktemp('ranks')}/rendezvous")
+    with as_the_only_rank(kernels, tmp_path_factory.mktemp("ranks")):
         yield kernels
-        dist.destroy_process_group()

@@ -2,17 +2,23 @@
 
 import shlex
 import sys
+from contextlib import contextmanager
 from dataclasses import fields
 
 import numpy as np
+import pytest
 import torch
+import torch.distributed as dist
 
 from samebits.distributed.group import ALONE
 from samebits.program import Program
+from samebits.runtime.processes import free_port
+from samebits.serving import rank_process
 from samebits.serving.ranks import Ranks
 from samebits_client import AdamParams, ServiceClient
 from tests.support.critics import DATA
 from tests.support.data import supervised
+from tests.support.paths import SUPPORT
 from tests.support.sessions import gradients
 from trainer_service.parallel.groups import Groups
 from trainer_service.sessions.samplers import Samplers
@@ -66,8 +72,36 @@ def new_trainer(ranks, folder, **flags):
     return Trainer(ranks=ranks, samplers=Samplers(settings), settings=settings, folder=folder)
 
 
-def second_machine(hidden_folder):
+def _second_machine(hidden_folder):
     """Return Python's arguments that run the further ones with an empty folder mounted over this one."""
     script = f'mount -t tmpfs none {shlex.quote(str(hidden_folder))} && exec "$0" "$@"'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, sys.executable]
     return ["-c", f"import os, sys; os.execvp('unshare', {command!r} + sys.argv[1:])"]
+
+
+def start_on_two_machines(stack, model, *flags, state):
+    """Start a trainer with two ranks on each machine, and return the first machine. Only that one sees `state`."""
+    torchrun = [str(SUPPORT / "torchrun.py"), "--nnodes=2", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+
+    def start(node, prefix):
+        command = [*prefix, *torchrun, f"--node-rank={node}", "-m", "--", "samebits.cli"]
+        env = {"GLOO_SOCKET_IFNAME": "lo"}
+        return stack.start("trainer", model, *flags, "--state-dir", state, command=command, env=env)
+
+    first = start(node=0, prefix=[])
+    start(node=1, prefix=_second_machine(state))
+    return first
+
+
+@contextmanager
+def as_the_only_rank(kernels, folder):
+    """Make the tests' own process a trainer's only rank."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RANK", "0")
+        patch.setenv("WORLD_SIZE", "1")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
+        rank_process.join(kernels, f"file://{folder}/rendezvous")
+        yield
+        dist.destroy_process_group()

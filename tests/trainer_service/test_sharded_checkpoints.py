@@ -23,11 +23,10 @@ from tests.support import tiny
 from tests.support.assertions import assert_same_tensors, refused
 from tests.support.checkpoints import flip
 from tests.support.data import supervised
-from tests.support.paths import SUPPORT
 from tests.support.processes import CPU, until
 from tests.support.record import FOLDER
 from tests.support.sessions import checkpoint_folder, copied, saved_tensors, tensors_in
-from tests.trainer_service.helpers import second_machine
+from tests.trainer_service.helpers import start_on_two_machines
 from trainer_service.parameters import shards
 from trainer_service.parameters.shards import Shards, Span
 from trainer_service.sessions.checkpoints import Checkpoints
@@ -155,21 +154,10 @@ def mixture(tmp_path_factory):
 
 @pytest.mark.full
 def test_machines_that_share_no_folder_save_and_load_their_stages_and_experts(mixture, tmp_path):
-    torchrun = [str(SUPPORT / "torchrun.py"), "--nnodes=2", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     metrics_port = free_port()
-    flags = ["--pp", 2, "--ep", 2, "--state-dir", tmp_path, "--metrics-port", metrics_port, *CPU]
+    flags = ["--pp", 2, "--ep", 2, "--metrics-port", metrics_port, *CPU]
     with Stack() as stack:
-        spread, _ = (
-            stack.start(
-                "trainer",
-                mixture,
-                *flags,
-                command=[*prefix, *torchrun, f"--node-rank={node}", "-m", "--", "samebits.cli"],
-                env={"GLOO_SOCKET_IFNAME": "lo"},
-            )
-            for node, prefix in enumerate([[], second_machine(tmp_path)])
-        )
+        spread = start_on_two_machines(stack, mixture, *flags, state=tmp_path)
         lone = stack.start("trainer", mixture, *CPU)
         wait_for(spread, lone)
         (spread.log.parent / "state").symlink_to(tmp_path)

@@ -11,11 +11,9 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 from samebits import prefix_tree
 from samebits.program import Program
-from samebits.serving import rank_process
 from samebits.serving.ranks import Ranks
 from samebits.testing.synthetic import hashed, hashed_adapter, write_checkpoint
 from samebits_client import AdamParams, SamplingParams
@@ -26,7 +24,7 @@ from tests.support.data import tokens
 from tests.support.marks import full
 from tests.support.references import session_config
 from tests.support.sessions import state_of
-from tests.trainer_service.helpers import ON_GPU, flat
+from tests.trainer_service.helpers import ON_GPU, as_the_only_rank, flat
 from trainer_service.objectives import metrics
 from trainer_service.parallel.layout import Layout
 from trainer_service.parameters.config import VALUE_HEAD
@@ -148,14 +146,8 @@ def trainer_of(native_kernels, tmp_path_factory):
             trainers[family] = LocalTrainer(folder, native_kernels)
         return trainers[family]
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RANK", "0")
-        patch.setenv("WORLD_SIZE", "1")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
-        rank_process.join(native_kernels, f"file://{tmp_path_factory.mktemp('ranks')}/rendezvous")
+    with as_the_only_rank(native_kernels, tmp_path_factory.mktemp("ranks")):
         yield trainer
-        dist.destroy_process_group()
 
 
 def assert_as_if_apart(together, apart, *, shared_tokens):

@@ -20,10 +20,9 @@ from samebits_client.v1.types_pb2 import FileChunk
 from tests.support import tiny
 from tests.support.assertions import assert_same_logprobs, refused
 from tests.support.data import supervised, tokens
-from tests.support.paths import SUPPORT
 from tests.support.processes import CPU
 from tests.support.quantising import write_published
-from tests.trainer_service.helpers import load_ranks, new_trainer, second_machine
+from tests.trainer_service.helpers import load_ranks, new_trainer, start_on_two_machines
 from trainer_service.parameters import exports
 from trainer_service.sessions import transfers
 from trainer_service.sessions.records import Call, Datum, NewSession, SessionSettings, Work
@@ -188,21 +187,10 @@ def test_versions_of_several_buffers_move_between_machines_that_share_no_folder(
     model = write_checkpoint(tmp_path / "model", {**MIXTURE, "moe_intermediate_size": 20_000})
     state = tmp_path / "state"
     state.mkdir()
-    torchrun = [str(SUPPORT / "torchrun.py"), "--nnodes=2", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     metrics_port = free_port()
-    flags = ["--pp", 2, "--ep", 2, "--state-dir", state, "--metrics-port", metrics_port, *CPU]
+    flags = ["--pp", 2, "--ep", 2, "--metrics-port", metrics_port, *CPU]
     with Stack() as stack:
-        spread, _ = (
-            stack.start(
-                "trainer",
-                model,
-                *flags,
-                command=[*prefix, *torchrun, f"--node-rank={node}", "-m", "--", "samebits.cli"],
-                env={"GLOO_SOCKET_IFNAME": "lo"},
-            )
-            for node, prefix in enumerate([[], second_machine(state)])
-        )
+        spread = start_on_two_machines(stack, model, *flags, state=state)
         parity_server = stack.start("parity", model, "--ranks", 2, "--max-adapter-mib", 200, *CPU)
         wait_for(spread, parity_server)
         service = ServiceClient(spread.address)
