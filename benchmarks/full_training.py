@@ -8,10 +8,11 @@ import argparse
 import contextlib
 import gc
 from pathlib import Path
+from typing import NamedTuple
 
 import geometries
 import torch
-from common import HAS_GPU, TOKEN_BUDGET, random_tokens, report, status_kib, steady_seconds
+from common import HAS_GPU, TOKEN_BUDGET, median_seconds, peak_gib, random_tokens, report, status_kib
 from layouts import ENVIRONMENT
 from torch.nn.attention import sdpa_kernel
 
@@ -40,6 +41,22 @@ LAYER_ACTIVATION_BYTES = 0.7e9
 SPARE_BYTES = 14e9
 
 
+class Peer(NamedTuple):
+    """A way to train with transformers and fused AdamW. On a GPU it has Liger's kernels, and multiplies in bf16."""
+
+    name: str
+    weights: torch.dtype
+    whole_logits: bool = False  # for Liger's plain loss, where its fused one takes the LM head in small chunks
+
+
+GPU_PEERS = [
+    Peer("bf16 weights, no masters", torch.bfloat16),
+    Peer("bf16 weights, no masters, whole logits", torch.bfloat16, whole_logits=True),
+    Peer("float32 weights, whole logits", torch.float32, whole_logits=True),
+]
+CPU_PEERS = [Peer("float32 weights", torch.float32)]
+
+
 def layers_that_fit() -> int:
     """Estimate how many layers our trainer has room for. It needs more memory than the peers do."""
     room = torch.cuda.mem_get_info()[1] - SPARE_BYTES - VOCABULARY_PARAMETERS * PEAK_BYTES_PER_PARAMETER
@@ -62,43 +79,55 @@ def our_seconds(model: Path, sequences: list[list[int]]) -> float:
         trainer = stack.start("trainer", model, "--token-budget", TOKEN_BUDGET)
         wait_for(trainer)
         session = ServiceClient(trainer.address).create_full_training_client(components=["all"])
-        return steady_seconds(lambda: train_step(session, sequences))
+        seconds = median_seconds(lambda: train_step(session, sequences))
+        print(f"Our trainer's memory peaked at {peak_gib(trainer.workers[0].pid):.1f} GiB.")
+        return seconds
 
 
-def peer_seconds(model: Path, sequences: list[list[int]], weights: torch.dtype) -> float:
-    """Return the time of a step in transformers with fused AdamW. On a GPU, its matmuls are in bf16 either way."""
+def peer_loss(model: torch.nn.Module, tokens: torch.Tensor, peer: Peer) -> torch.Tensor:
+    """Run the forward pass of a micro-batch [sequences, length + 1]."""
+    inputs = tokens[:, :-1].contiguous()
+    if not peer.whole_logits:
+        return model(input_ids=inputs, labels=inputs, use_cache=False).loss
+    from liger_kernel.transformers import LigerCrossEntropyLoss
+
+    logits = model(input_ids=inputs, use_cache=False).logits
+    return LigerCrossEntropyLoss()(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def peer_seconds(folder: Path, sequences: list[list[int]], peer: Peer) -> float:
+    """Return the time of one of a peer's steps."""
     from peer_trainer import ATTENTION_KERNELS, DEVICE
     from transformers import AutoModelForCausalLM
 
-    peer = AutoModelForCausalLM.from_pretrained(model, dtype=weights).to(DEVICE).train()
-    optimizer = torch.optim.AdamW(peer.parameters(), lr=LEARNING_RATE, fused=True)
-    micro_batches = torch.tensor(sequences, device=DEVICE)[:, :-1].contiguous().split(TOKEN_BUDGET // LENGTH)
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE).to(peer.weights).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    micro_batches = torch.tensor(sequences, device=DEVICE).split(TOKEN_BUDGET // LENGTH)
+    needs_autocast = HAS_GPU and peer.weights == torch.float32
 
     def step() -> None:
         for tokens in micro_batches:
-            with torch.autocast(DEVICE, torch.bfloat16) if HAS_GPU else contextlib.nullcontext():
-                loss = peer(input_ids=tokens, labels=tokens, use_cache=False).loss
+            with torch.autocast(DEVICE, torch.bfloat16) if needs_autocast else contextlib.nullcontext():
+                loss = peer_loss(model, tokens, peer)
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         loss.item()  # waits for a GPU
 
     with sdpa_kernel(ATTENTION_KERNELS, set_priority=True):
-        return steady_seconds(step)
+        return median_seconds(step)
 
 
 def measure_speed(folder: Path, *, layers: int | None, sequence_count: int) -> None:
     """Print our tokens a second over whole steps, beside each peer's."""
     from peer_trainer import use_liger
 
-    peers = {"transformers, float32 weights": torch.float32}
     if HAS_GPU:
         layers = layers or layers_that_fit()
         print(f"{torch.cuda.get_device_name()}, {layers} layers of Qwen3-8B")
         model = geometries.write(folder, "qwen3-8b", layers=layers)
         torch.cuda.empty_cache()
         use_liger("qwen3", "liger")
-        peers = {"Liger, float32 masters": torch.float32, "Liger, no masters": torch.bfloat16}
     else:
         model = write_checkpoint(folder, CPU_MODEL | {"num_hidden_layers": layers or CPU_MODEL["num_hidden_layers"]})
 
@@ -106,9 +135,9 @@ def measure_speed(folder: Path, *, layers: int | None, sequence_count: int) -> N
     tokens = sequence_count * LENGTH
     ours = tokens / our_seconds(model, sequences)
     print("| Work | samebits | Peer | Ratio |\n|---|---|---|---|")
-    for peer, weights in peers.items():
-        theirs = tokens / peer_seconds(model, sequences, weights)
-        report(f"A step of the whole model, {sequence_count} x {LENGTH:,} tokens", ours=ours, peer=peer, theirs=theirs)
+    work = f"A step of the whole model, {sequence_count} x {LENGTH:,} tokens"
+    for peer in GPU_PEERS if HAS_GPU else CPU_PEERS:
+        report(work, ours=ours, peer=peer.name, theirs=tokens / peer_seconds(model, sequences, peer))
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -32,12 +32,24 @@ ATTENTION_KERNELS = [
 ]
 
 
+def fla_convolution(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str, **_options: object
+) -> torch.Tensor:
+    """Convolve x [sequences, channels, length] with the `fla` library's kernel, which wants the channels last."""
+    from fla.modules.causal_conv1d import causal_conv1d
+
+    out, _ = causal_conv1d(x.mT, weight, bias, activation=activation)
+    return out.mT
+
+
 def use_flash_linear_attention(family: str) -> None:
     """Let Qwen3.5 use the fast Gated DeltaNet kernels of the `fla` library."""
     # It refuses older Tritons on Hopper, where one of its gradients is wrong. Only its time counts here.
     importlib.import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True
-    # Under torch 2.11's compiler, transformers takes its slow references in place of these libraries.
     modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    if not importlib.util.find_spec("causal_conv1d"):
+        modeling.causal_conv1d_fn = fla_convolution
+    # Under torch 2.11's compiler, transformers takes its slow references in place of these libraries.
     for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
         setattr(modeling, name, torch.compiler.disable(getattr(modeling, name)))
 

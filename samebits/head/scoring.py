@@ -388,7 +388,8 @@ class _Score(Function):
             grad_alternatives = head.contract.temper_backward(grad_alternatives.T, scorer.query.sampling).T
 
         grad_hidden = torch.empty_like(hidden, dtype=head.contract.gradient) if ctx.needs_input_grad[0] else None
-        grad_leaves = [leaf.new_zeros(leaf.shape) for leaf in head.leaves]
+        running = None if head.leaf is None else ops.running_gradient(head.leaf)
+        grad_leaves = [leaf.new_zeros(leaf.shape) for leaf in head.leaves] if running is None else [running]
         for rows, distribution in ctx.distributions:
             logits, lora_hidden = head.logits(kernels, hidden[rows])
             grad_logits = scorer.logits_gradient(
@@ -405,7 +406,7 @@ class _Score(Function):
             if grad_hidden is not None:
                 grad_hidden[rows] = head.hidden_gradient(kernels, grad_logits, grad_lora_hidden)
             if head.leaf is not None:
-                grad_leaves[0] += kernels.weight_gradient(grad_logits, hidden[rows])
+                kernels.weight_gradient(grad_logits, hidden[rows], into=grad_leaves[0])
             elif grad_leaves:
                 chunk_gradients = ops.lora_gradients(
                     kernels, grad_logits, x=hidden[rows], lora_hidden=lora_hidden, grad_lora_hidden=grad_lora_hidden
@@ -415,4 +416,4 @@ class _Score(Function):
 
         if grad_hidden is not None:
             grad_hidden = softmax.own_sums(grad_hidden).bfloat16()
-        return grad_hidden, None, None, None, *grad_leaves
+        return grad_hidden, None, None, None, *(grad_leaves if running is None else [None])

@@ -95,12 +95,12 @@ class Matmuls(ABC):
         This one is not batch-invariant, so only backward passes may use it.
         """
 
-    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
-        """Return `grad.T @ x` as float32 [outputs, inputs].
+    def weight_gradient(self, grad: Tensor, x: Tensor, into: Tensor | None = None) -> Tensor:
+        """Return `grad.T @ x` as float32 [outputs, inputs]. It is added to `into` in place, if given.
 
         `grad` is the gradient of a matmul's result [rows, outputs], and `x` is that matmul's input [rows, inputs].
         """
-        return self.backward_matmul(grad.T, x, torch.float32)
+        return self.backward_matmul(grad.T, x, torch.float32, into=into)
 
 
 class Kernels(Matmuls):
@@ -280,6 +280,13 @@ class Kernels(Matmuls):
         """Return the gradient of `add_norm`'s sum x [rows, size], from those of the norm and of the sum's other use."""
 
     @abstractmethod
+    def gain_gradient(self, grad: Tensor, x: Tensor, eps: float) -> Tensor:
+        """Return the float32 gradient [size] of the weight of an RMSNorm that norms each head of x [rows, heads, size].
+
+        `grad` may be float32, and either tensor may be some heads of a wider one.
+        """
+
+    @abstractmethod
     def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         """Return the gradient of `gate_up`, and SwiGLU's output recomputed to bf16 accuracy."""
 
@@ -372,4 +379,13 @@ class Kernels(Matmuls):
 
         The token is in the sampling support, which counts as a constant. Its id may lie outside these logits, on
         another shard of the vocabulary.
+        """
+
+    # The optimizer
+
+    @abstractmethod
+    def integer_squares(self, x: Tensor, unit: Tensor) -> Tensor:
+        """Round each `(x / unit)^2` to the nearest integer, and return int64 [parts] that add up to their total.
+
+        x is float32 [values]. `unit` is a float32 scalar, and no value is more than 2^19 times as large.
         """

@@ -180,7 +180,7 @@ class _GatedDeltaRule(Function):
             return grad_projected, None, None, None
 
         grad_a_log, grad_dt_bias = decay_gradients(grad_projected, projected, ctx.weights)
-        grad_norm = ops.gain_gradient(grad * functional.silu(gates.float()), recalled, ctx.eps)
+        grad_norm = kernels.gain_gradient(grad.contiguous() * functional.silu(gates.float()), recalled, ctx.eps)
         return grad_projected, None, None, None, grad_convolution, grad_a_log, grad_dt_bias, grad_norm
 
 

@@ -20,7 +20,7 @@ from samebits.ops.matmul import (
 )
 from samebits.ops.mlp import AdaptedMatmul, activate, adapted_mlp
 from samebits.ops.norm import add_norm, rms_norm
-from samebits.ops.trained import embedded, gain_gradient, with_leaf
+from samebits.ops.trained import embedded, running_gradient, with_leaf
 
 __all__ = [
     "AdaptedMatmul",
@@ -33,7 +33,6 @@ __all__ = [
     "by_head",
     "copy_rows",
     "embedded",
-    "gain_gradient",
     "gated_attention",
     "input_gradient",
     "leaves",
@@ -42,6 +41,7 @@ __all__ = [
     "lora_hidden_gradient",
     "project",
     "rms_norm",
+    "running_gradient",
     "sum_copies",
     "with_leaf",
 ]

@@ -15,7 +15,6 @@ from torch.autograd import Function
 from samebits.batch import Batch
 from samebits.kernels.interface import Kernels
 from samebits.kernels.records import QkvLayout, Sequences
-from samebits.ops.trained import gain_gradient
 from samebits.prefix_tree import PrefixTree
 
 
@@ -65,29 +64,25 @@ class _Attention(Function):
         sequences = tree.whole_trees if tree else ctx.sequences
         reader_ends = tree.reader_ends if tree else None
         grad_heads = kernels.attend_backward(grad.contiguous(), heads, out, log_sum_exp, sequences, reader_ends)
-        grad_norms = _norm_gradients(grad_heads, qkv, ctx.layout, ctx.sequences.positions) if ctx.trains_norms else []
-        grad_qkv = kernels.qkv_rope_backward(grad_heads, qkv, ctx.layout, ctx.sequences.positions)
+        positions = ctx.sequences.positions
+        grad_norms = _norm_gradients(kernels, grad_heads, qkv, ctx.layout, positions) if ctx.trains_norms else []
+        grad_qkv = kernels.qkv_rope_backward(grad_heads, qkv, ctx.layout, positions)
         return grad_qkv, None, None, None, *grad_norms
 
 
-def _norm_gradients(grad_heads: Sequence[Tensor], qkv: Tensor, layout: QkvLayout, positions: Tensor) -> list[Tensor]:
+def _norm_gradients(
+    kernels: Kernels, grad_heads: Sequence[Tensor], qkv: Tensor, layout: QkvLayout, positions: Tensor
+) -> list[Tensor]:
     """Return the gradients of the query norm's and the key norm's weights, from those of the rotated heads."""
     head_counts = [layout.query_heads, layout.kv_heads, layout.kv_heads]
+    only_rope = replace(layout, query_norm=None, key_norm=None)
+    grad_normed = kernels.qkv_rope_backward(grad_heads, qkv, only_rope, positions)
+    grad_queries, grad_keys, _ = grad_normed.unflatten(1, (-1, layout.size)).split(head_counts, dim=1)
     queries, keys, _ = qkv.unflatten(1, (-1, layout.size)).split(head_counts, dim=1)
-    grad_queries, grad_keys, _ = grad_heads
-    angles = layout.rope[positions]
     return [
-        gain_gradient(_rotated_back(grad_queries, angles), queries, layout.eps),
-        gain_gradient(_rotated_back(grad_keys, angles), keys, layout.eps),
+        kernels.gain_gradient(grad_queries, queries, layout.eps),
+        kernels.gain_gradient(grad_keys, keys, layout.eps),
     ]
-
-
-def _rotated_back(grad: Tensor, angles: Tensor) -> Tensor:
-    """Take a gradient [rows, heads, size] back through RoPE, whose `angles` are [rows, rotated size]."""
-    cos, sin = angles[:, None].chunk(2, dim=2)
-    half = cos.shape[2]
-    low, high, unrotated = grad.split([half, half, grad.shape[2] - 2 * half], dim=2)
-    return torch.cat([(low * cos).addcmul_(high, sin), (high * cos).addcmul_(low, sin, value=-1), unrotated], dim=2)
 
 
 def _attend_once(qkv: Tensor, batch: Batch, layer: int, layout: QkvLayout) -> tuple[Tensor, Tensor]:

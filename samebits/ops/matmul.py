@@ -24,6 +24,7 @@ from samebits.batch import Batch, Lora, MixedLora, ReplacedWeights
 from samebits.kernels.interface import Kernels, Matmuls
 from samebits.kernels.quantised import Matrix, mapped
 from samebits.kernels.records import ExpertAssignment, LoraTerm
+from samebits.ops.trained import running_gradient
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,18 @@ def lora_gradients(
     return [grad_lora_a, grad_lora_b]
 
 
+def _whole_gradients(
+    kernels: Matmuls, grad: Tensor, *, x: Tensor, trained_leaves: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Return what autograd has yet to add to the leaf of a weight that is trained whole, and to any of its bias."""
+    running = running_gradient(trained_leaves[0])
+    grad_weight = kernels.weight_gradient(grad, x, into=running)
+    gradients = [grad_weight if running is None else None]
+    if len(trained_leaves) == 2:
+        gradients.append(grad.sum(0, dtype=torch.float32))
+    return gradients
+
+
 class _LinearCall(NamedTuple):
     """The arguments of `_Linear` that get no gradient."""
 
@@ -116,7 +129,7 @@ class _Linear(Function):
         ctx.call = call
         ctx.rows = len(x)
         ctx.is_trained = bool(trained_leaves)
-        ctx.trains_bias = call.lora is None and len(trained_leaves) == 2
+        ctx.leaves = trained_leaves
         saved_x = x if ctx.is_trained or call.gated else None
         saved_lora_hidden = lora_hidden if ctx.is_trained else None
         ctx.save_for_backward(saved_x, saved_lora_hidden)
@@ -145,10 +158,8 @@ class _Linear(Function):
 
         if not ctx.is_trained:
             return grad_x, None
-        if ctx.trains_bias:
-            return grad_x, None, call.matmuls.weight_gradient(grad, x), grad.sum(0, dtype=torch.float32)
         if call.lora is None:
-            return grad_x, None, call.matmuls.weight_gradient(grad, x)
+            return grad_x, None, *_whole_gradients(call.matmuls, grad, x=x, trained_leaves=ctx.leaves)
         grad_leaves = lora_gradients(
             call.matmuls, grad, x=x, lora_hidden=lora_hidden, grad_lora_hidden=grad_lora_hidden
         )

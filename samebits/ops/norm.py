@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.autograd import Function
 
 from samebits.kernels.interface import Kernels
-from samebits.ops.trained import gain_gradient
 
 
 class ResidualAndNorm(NamedTuple):
@@ -36,9 +35,12 @@ class _AddNorm(Function):
     def backward(ctx: Any, grad_residual: Tensor | None, grad_normed: Tensor) -> tuple[Tensor | None, ...]:
         kernels: Kernels = ctx.kernels
         (residual,) = ctx.saved_tensors
-        grad_weight = gain_gradient(grad_normed, residual, ctx.eps) if ctx.needs_input_grad[3] else None
+        grad_normed = grad_normed.contiguous()
+        grad_weight = None
+        if ctx.needs_input_grad[3]:
+            grad_weight = kernels.gain_gradient(grad_normed[:, None], residual[:, None], ctx.eps)
         grad_x = kernels.norm_backward(
-            grad_normed.contiguous(), grad_residual, residual, ctx.weight, eps=ctx.eps, gain_offset=ctx.gain_offset
+            grad_normed, grad_residual, residual, ctx.weight, eps=ctx.eps, gain_offset=ctx.gain_offset
         )
         grad_branch = grad_x if ctx.needs_input_grad[1] else None
         return grad_x, grad_branch, None, grad_weight, None, None

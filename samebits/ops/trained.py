@@ -1,13 +1,19 @@
-"""Gradients for the weights that are no matmul's, such as norms and the embedding, in plain torch.
-
-As a matmul's weight does, each collects its float32 gradient in a leaf.
-"""
+"""Gradients for weights that are trained whole. Each collects its float32 gradient in a leaf."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+
+
+def running_gradient(leaf: Tensor) -> Tensor | None:
+    """Return the gradient that earlier micro-batches left in a leaf, unless it is a view of one.
+
+    A matmul adds its term to that in place, and gives autograd none. That saves two passes over a tensor as large as
+    the weight.
+    """
+    return leaf.grad if leaf.is_leaf else None
 
 
 class _WithLeaf(Function):
@@ -45,11 +51,3 @@ class _Embedded(Function):
 def embedded(embeddings: Tensor, tokens: Tensor, leaf: Tensor) -> Tensor:
     """Return the tokens' embeddings [rows, hidden], as a tensor whose gradient goes to their rows of `leaf`."""
     return _Embedded.apply(embeddings, tokens, leaf)
-
-
-def gain_gradient(grad_normed: Tensor, x: Tensor, eps: float) -> Tensor:
-    """Return the float32 gradient [size] of an RMSNorm's weight. The other two tensors are [..., size]."""
-    x = x.flatten(0, -2)
-    mean_square = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).square() / x.shape[1]
-    normed = x * (mean_square + eps).rsqrt()
-    return normed.mul_(grad_normed.flatten(0, -2)).sum(0)

@@ -81,7 +81,11 @@ class CacheBackend(AttentionBackend):
         return 1
 
     def shared_read_ends(self, fm: ForwardMode) -> SharedReadEnds:
-        """Have the overlap scheduler take back no window slot before the pass ends, since every layer looks them up."""
+        """Have the overlap scheduler take back no window slot before the pass ends, since every layer looks them up.
+
+        Other families let it go on early. It may then give a finished request's row to a new one while a pass still
+        reads that row. That pass's result is dropped, and SGLang fills the new request's recurrent state after it.
+        """
         return SharedReadEnds.UNKNOWN if self._compressed_layers else super().shared_read_ends(fm)
 
     def cache(self, forward_batch: ForwardBatch, *, recurrent: bool) -> KVCache:

@@ -109,10 +109,9 @@ def test_speculation_under_the_overlap_scheduler_outgrows_the_window_pool():
 
 
 @pytest.mark.full
-@pytest.mark.skipif(DEVICE == "cuda", reason="this gate replays with a CPU's accumulator")
 def test_plain_decoding_in_a_small_window_pool_passes_the_gates_probes_of_the_cache():
     probes = ["long-output", "warm-cache", "page-and-block-edges", "chunk-edges", "retraction"]
     with Stack() as stack:
         served = serve(stack, "deepseek", *SMALL_WINDOW_POOL)
-        report = run_gate(served.sampler, served.model, probes=probes)
+        report = run_gate(served.sampler, served.model, device=DEVICE, probes=probes)
         assert set(statuses(report).values()) == {"passed"}, details(report)

@@ -138,11 +138,10 @@ def test_a_request_that_only_scores_gets_no_token(served):
     assert scored.prompt_logprobs == drawn.prompt_logprobs
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="replay would emulate the GPU")
 class TestTheGate:
     @pytest.mark.full
     def test_it_sees_drafts_accepted_and_rejected(self, served):
-        report = run_gate(served.sampler, served.model, probes=["speculation", "grammar"], strict=True)
+        report = run_gate(served.sampler, served.model, device=DEVICE, probes=["speculation", "grammar"], strict=True)
         assert report.result == pb.GATE_RESULT_PARITY, details(report)
         assert "drafts accepted" in details(report)["speculation"]
 
@@ -153,7 +152,7 @@ class TestTheGate:
     def test_it_blames_the_drafts_for_a_broken_verify_pass(self, served, fault, in_summary):
         served.sampler.break_with(fault)
         try:
-            report = run_gate(served.sampler, served.model, probes=["speculation"], seed=len(fault))
+            report = run_gate(served.sampler, served.model, device=DEVICE, probes=["speculation"], seed=len(fault))
         finally:
             served.sampler.repair()
         assert report.result == pb.GATE_RESULT_MISMATCH
@@ -163,7 +162,7 @@ class TestTheGate:
 
     @pytest.mark.full
     def test_every_probe_passes(self, served):
-        report = run_gate(served.sampler, served.model, strict=True)
+        report = run_gate(served.sampler, served.model, device=DEVICE, strict=True)
         assert set(statuses(report).values()) == {"passed"}, details(report)
         assert "speculation" in statuses(report)
 

@@ -45,6 +45,17 @@ def test_add_norms_gradients_agree_with_float64(kernels):
     check(ours, reference, [normal(rng, kernels, 5, 75), normal(rng, kernels, 5, 75)], kernels)
 
 
+@pytest.mark.parametrize(("rows", "heads", "size"), [(0, 1, 64), (1, 1, 1), (19, 1, 5000), (150, 3, 75)])
+@pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32])
+def test_the_gains_gradient_agrees_with_float64_on_some_heads_of_a_wider_tensor(kernels, rows, heads, size, grad_dtype):
+    rng = np.random.default_rng(0)
+    x = normal(rng, kernels, rows, heads + 2, size)[:, 1:-1]
+    grad = normal(rng, kernels, rows, heads + 1, size).to(grad_dtype)[:, 1:]
+
+    expected = (rms(x.double(), 1.0, 1e-5) * grad).sum(dim=(0, 1))
+    torch.testing.assert_close(kernels.gain_gradient(grad, x, 1e-5), expected.float(), rtol=1e-4, atol=1e-4)
+
+
 def test_swiglu_follows_the_rule_for_every_finite_gate(kernels):
     every_bf16 = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(torch.bfloat16)
     gate = every_bf16[every_bf16.isfinite()].view(5, -1).to(kernels.device)

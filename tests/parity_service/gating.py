@@ -52,10 +52,10 @@ def start_breakable_sampler(stack, model, *flags, **options):
     return BreakableSampler(url=server.url, log=server.log, fault_file=fault_file)
 
 
-def run_gate(server, model, *, admin_key=ADMIN_KEY, adapter_folders=(), **request_fields):
+def run_gate(server, model, *, admin_key=ADMIN_KEY, adapter_folders=(), device="cpu", **request_fields):
     """Return the report of a run with these fields of `GateRequest`."""
     request = pb.GateRequest(**request_fields)
-    program = Program(str(model), select("cpu"), head_only=request.head_only).load()
+    program = Program(str(model), select(device), head_only=request.head_only).load()
     given = [adapters.read(folder, program) for folder in adapter_folders]
     by_digest = {adapter.digest: adapter for adapter in given}
 

@@ -82,6 +82,21 @@ def test_every_gradient_agrees_with_transformers_in_float32(tmp_path, name, devi
     assert all(weight.grad is None for weight in program.model.parameters())
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5-moe", "glm"])
+def test_a_second_micro_batch_adds_its_gradient_to_the_firsts(tmp_path, name, device_kernels):
+    program = Program(str(checkpoint(tmp_path, name)), device_kernels).load()
+
+    def gradients(*micro_batches):
+        weights = all_weights(program)
+        for sequence in micro_batches:
+            backward_cross_entropy(program, weights, sequence)
+        return gradients_of(weights)
+
+    first, second = gradients(SEQUENCE[:30]), gradients(SEQUENCE[30:50])
+    expected = {key: first[key] + second[key] for key in first}
+    assert max(relative_errors(gradients(SEQUENCE[:30], SEQUENCE[30:50]), expected).values()) < 1e-5
+
+
 def test_the_decays_gradients_are_autograds():
     generator = torch.Generator().manual_seed(0)
     a, grad_log_decay = torch.randn(2, 50, 4, generator=generator) * 3

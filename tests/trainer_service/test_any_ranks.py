@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from samebits.distributed.group import ALONE
+from samebits.kernels import select
 from samebits.testing.stack import Stack, wait_for
 from samebits.testing.synthetic import write_checkpoint
 from samebits_client import AdamParams, ServiceClient
@@ -94,20 +95,19 @@ def test_replicas_of_a_pipeline_train_to_the_bits_of_one_rank_on_two_threads(tmp
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e30])
-def test_the_norm_is_accurate_and_the_same_for_any_order_and_split(scale, monkeypatch):
+def test_the_norm_is_accurate_and_the_same_for_any_order_split_and_device(kernels, scale):
     generator = torch.Generator().manual_seed(0)
-    values = torch.randn(100_003, generator=generator) * torch.rand(100_003, generator=generator) ** 8 * scale
-    whole = norm.norm([values], world=ALONE, device=values.device)
+    values = torch.randn(1_100_003, generator=generator) * torch.rand(1_100_003, generator=generator) ** 8 * scale
+    whole = norm.norm([values], world=ALONE, kernels=select("cpu"))
     assert whole == pytest.approx(values.double().norm().item(), rel=1e-7)
 
-    monkeypatch.setattr(norm, "_CHUNK_VALUES", 999)
-    shuffled = values[torch.randperm(len(values), generator=generator)]
-    assert norm.norm(shuffled.split([7, 0, 99_996]), world=ALONE, device=values.device) == whole
+    shuffled = values[torch.randperm(len(values), generator=generator)].to(kernels.device)
+    assert norm.norm(shuffled.split([7, 0, 1_099_996]), world=ALONE, kernels=kernels) == whole
 
 
-def test_the_norm_of_zeros_is_zero_and_that_of_a_value_that_is_not_finite_is_not():
+def test_the_norm_of_zeros_is_zero_and_that_of_a_value_that_is_not_finite_is_not(native_kernels):
     def norm_of(*values):
-        return norm.norm([torch.tensor(values)], world=ALONE, device=torch.device("cpu"))
+        return norm.norm([torch.tensor(values, device=native_kernels.device)], world=ALONE, kernels=native_kernels)
 
     assert norm_of() == norm_of(0.0, -0.0) == 0
     assert norm_of(1.0, -math.inf) == math.inf

@@ -121,6 +121,7 @@ class Masters(ABC):
     def __init__(self, config: SessionConfig, program: Program, rows: Mapping[str, range]) -> None:
         """Allocate these `rows` of each master that they name. A subclass fills them, and then calls `change`."""
         self.config = config
+        self.kernels = program.kernels
         self.rows = rows
         self._shapes = {
             key: (len(rows[key]), *shape[1:]) for key, shape in master_shapes(config, program).items() if key in rows
@@ -203,14 +204,15 @@ class Masters(ABC):
             if source.leaf in leaf_gradients
         }
 
-    def gather(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        """Copy some masters' gradients, by key, into a new buffer like `self.flat`, which is 0 for the others."""
-        flat = torch.zeros_like(self.flat)
+    def gather(self, gradients: Mapping[str, Tensor], divisor: int = 1) -> Tensor:
+        """Divide some masters' gradients, by key, into a new buffer like `self.flat`, which is 0 for the others."""
+        flat = torch.empty_like(self.flat)
+        for span in self.spans.values():
+            flat[span][-_PART_ALIGNMENT:] = 0  # which covers the padding
         for key, view in self.views(flat).items():
             if key not in gradients:
+                view.zero_()
                 continue
-            view.copy_(gradients[key])
             scale = self._gradient_sources[key].scale
-            if scale is not None:
-                view *= scale
+            torch.div(gradients[key] if scale is None else gradients[key] * scale, divisor, out=view)
         return flat

@@ -11,30 +11,27 @@ import torch
 from torch import Tensor
 
 from samebits.distributed.group import Group
+from samebits.kernels.interface import Kernels
 
 # These decide bits.
 _UNITS_IN_LARGEST = 2**19
 _LEAST_LARGEST = 1e-30  # keeps the unit a normal float32
 
-_CHUNK_VALUES = 2**24  # So many squares, each at most 2^38, fit an int64.
 _LIMB = 2**62  # A rank's sum travels as two int64.
 
 
-def norm(shares: Sequence[Tensor], *, world: Group, device: torch.device) -> float:
+def norm(shares: Sequence[Tensor], *, world: Group, kernels: Kernels) -> float:
     """Return the norm of all ranks' flat float32 `shares` together. It is not finite if a value is not."""
     shares = [share for share in shares if len(share)]
-    extremes = [torch.zeros((), device=device)]
+    extremes = [torch.zeros((), device=kernels.device)]
     for share in shares:
         extremes += share.aminmax()
     largest = world.stack(torch.stack(extremes).abs().amax()).amax()
     unit = largest.clamp(min=_LEAST_LARGEST) / _UNITS_IN_LARGEST
 
-    chunk_sums = [torch.zeros((), dtype=torch.int64, device=device)]
-    for share in shares:
-        for chunk in share.split(_CHUNK_VALUES):
-            squares = (chunk / unit).square_().round_()
-            chunk_sums.append(squares.sum(dtype=torch.int64))
-    own_sum = sum(torch.stack(chunk_sums).tolist())  # Only this waits for the device.
+    partial_sums = [torch.zeros(1, dtype=torch.int64, device=kernels.device)]
+    partial_sums += [kernels.integer_squares(share, unit) for share in shares]
+    own_sum = sum(torch.cat(partial_sums).tolist())  # Only this waits for the device.
 
     unit_size = unit.item()
     if not math.isfinite(unit_size):

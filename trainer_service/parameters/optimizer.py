@@ -170,24 +170,23 @@ class Optimizer:
             by_key: dict[str, Tensor] = {}
             for part, share in shares.items():
                 by_key |= self._sums[part].by_key(share)
-            gradient = self._masters.gather(by_key)
-            if reduction is _Reduction.TOKEN_MEAN:
-                gradient.div_(tokens)
-            gradients.append(gradient)
+            gradients.append(self._masters.gather(by_key, tokens if reduction is _Reduction.TOKEN_MEAN else 1))
         total, *others = gradients
         for other in others:
             total += other
-        return total.add_(0.0)  # turns -0.0 into 0.0, as the zeros of a filler micro-batch do on some layouts
+        if not self._masters.config.components:  # A LoRA step has the same bits on any layout.
+            total += 0.0  # turns -0.0 into 0.0, as the zeros of a filler micro-batch do on some
+        return total
 
     def _norm(self, gradient: Tensor) -> float:
         """Return the norm of the whole model's gradient. Replicas share out the values that they all have."""
         if self._masters.config.components:  # Only one rank has each value of those.
-            return norm([gradient], world=self._groups.world, device=gradient.device)
+            return norm([gradient], world=self._groups.world, kernels=self._masters.kernels)
         shares = []
         for part, span in self._masters.spans.items():
             values = gradient[span]
             shares.append(values[cut(replicas_of(part, self._groups).own(len(values)))])
-        return norm(shares, world=self._groups.world, device=gradient.device)
+        return norm(shares, world=self._groups.world, kernels=self._masters.kernels)
 
     def _adamw(self, gradient: Tensor, reached_parts: Collection[str], adam: AdamParams) -> None:
         """Update the parts that a loss reached. The others keep their weights, moments and step counts."""

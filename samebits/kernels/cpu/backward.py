@@ -15,6 +15,8 @@ from samebits.kernels.quantised import Matrix
 from samebits.kernels.records import Distribution, QkvLayout, Sequences
 from samebits.runtime.threads import map_blocks
 
+_SQUARES_PER_PART = 2**20  # Up to 2^24 of them would fit an int64.
+
 _LEAST_HEAD_PRODUCTS = 1 << 19  # With less work for each head, a sequence's heads are one block.
 
 
@@ -151,6 +153,15 @@ class TorchBackward(Kernels):
 
         for_row_blocks(compute, x)
         return grad_x
+
+    def gain_gradient(self, grad: Tensor, x: Tensor, eps: float) -> Tensor:
+        mean_square = torch.linalg.vector_norm(x, dim=2, keepdim=True, dtype=torch.float32).square() / x.shape[2]
+        normed = x * (mean_square + eps).rsqrt()
+        return normed.mul_(grad).sum(dim=(0, 1))
+
+    def integer_squares(self, x: Tensor, unit: Tensor) -> Tensor:
+        sums = [(part / unit).square_().round_().sum(dtype=torch.int64) for part in x.split(_SQUARES_PER_PART)]
+        return torch.stack(sums)
 
     def swiglu_backward(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         grad_gate_up = torch.empty_like(gate_up)

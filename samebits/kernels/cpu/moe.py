@@ -90,8 +90,8 @@ class GroupedMatmuls(Matmuls):
             out[assignments] = self._dense.backward_matmul(a[assignments], b[expert], dtype, into=addend)
         return out
 
-    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
-        out = torch.zeros(self._expert_count, grad.shape[1], x.shape[1])
+    def weight_gradient(self, grad: Tensor, x: Tensor, into: Tensor | None = None) -> Tensor:
+        out = torch.zeros(self._expert_count, grad.shape[1], x.shape[1]) if into is None else into
         for expert, assignments in self._assignments_by_expert.items():
-            out[expert] = self._dense.weight_gradient(grad[assignments], self._gather(x, assignments))
+            self._dense.weight_gradient(grad[assignments], self._gather(x, assignments), into=out[expert])
         return out

@@ -25,6 +25,7 @@ from samebits.kernels.gpu import (
     head,
     hyper_connections,
     indexer,
+    integer_squares,
     lora_swiglu,
     moe_routing,
     norm,
@@ -121,6 +122,7 @@ class GpuKernels(Kernels):
 
     # The backward passes come first, since some forward ones then take their module's name in this class.
     norm_backward = staticmethod(norm.norm_backward)
+    gain_gradient = staticmethod(norm.gain_gradient)
     swiglu_backward = staticmethod(swiglu.swiglu_backward)
     qkv_rope_backward = staticmethod(rope.qkv_rope_backward)
     attend_backward = staticmethod(attention_backward.attend_backward)
@@ -149,3 +151,4 @@ class GpuKernels(Kernels):
     distribution = staticmethod(head.distribution)
     logprobs = staticmethod(head.logprobs)
     draw = staticmethod(head.draw)
+    integer_squares = staticmethod(integer_squares.integer_squares)

@@ -32,6 +32,7 @@ def _weight_gradient_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    ADDS_TO_OUT: tl.constexpr,
 ) -> None:
     """Compute `grad.T @ x` over each expert's rows. One program takes a [BLOCK_M, BLOCK_N] tile of one expert.
 
@@ -52,7 +53,10 @@ def _weight_gradient_kernel(
         x = tl.load(x_ptr + input_rows * N + inputs[None, :], mask=row_mask & (inputs[None, :] < N), other=0.0)
         accumulator = tl.dot(tl.trans(grad), x, accumulator)
     out_ptrs = out_ptr + (expert.to(tl.int64) * M + outputs[:, None]) * N + inputs[None, :]
-    tl.store(out_ptrs, accumulator, mask=(outputs[:, None] < M) & (inputs[None, :] < N))
+    out_mask = (outputs[:, None] < M) & (inputs[None, :] < N)
+    if ADDS_TO_OUT:
+        accumulator += tl.load(out_ptrs, mask=out_mask)
+    tl.store(out_ptrs, accumulator, mask=out_mask)
 
 
 class GroupedMatmuls(Matmuls):
@@ -80,12 +84,12 @@ class GroupedMatmuls(Matmuls):
             return quantised_input_gradient(a, b, dtype=dtype, into=into, assignment=self._assignment)
         return self.matmul(a, b.mT, addend=into, dtype=dtype)
 
-    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
-        """Return `grad.T @ x` over each expert's rows, as float32 [experts, columns of a, columns of b]."""
+    def weight_gradient(self, grad: Tensor, x: Tensor, into: Tensor | None = None) -> Tensor:
+        """Return `grad.T @ x` over each expert's rows, as float32 [experts, outputs, inputs]."""
         experts = len(self._assignment.starts) - 1
         assignments, outputs = grad.shape
         input_rows, inputs = x.shape
-        out = grad.new_empty(experts, outputs, inputs, dtype=torch.float32)
+        out = grad.new_empty(experts, outputs, inputs, dtype=torch.float32) if into is None else into
         block_m = _LONG_SIDE if outputs > inputs else _SHORT_SIDE
         block_n = _SHORT_SIDE if outputs > inputs else _LONG_SIDE
         grid = (cdiv(outputs, block_m), cdiv(inputs, block_n), experts)
@@ -101,5 +105,6 @@ class GroupedMatmuls(Matmuls):
             BLOCK_M=block_m,
             BLOCK_N=block_n,
             BLOCK_K=_ASSIGNMENTS_PER_TURN,
+            ADDS_TO_OUT=into is not None,
         )
         return out

@@ -6,13 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels.gpu.hopper import wait_for_previous_kernel
-from samebits.kernels.gpu.launch import EXACT_WITH_PDL, launcher, next_power_of_2
+from samebits.kernels.gpu.launch import EXACT_WITH_PDL, cdiv, launcher, next_power_of_2
 from samebits.kernels.gpu.pairwise import pairwise_sum
 from samebits.kernels.gpu.scalar import reciprocal
 
 # These only tune speed.
 _ELEMENTS_PER_WARP = 512
 _MAX_WARPS = 16
+_GAIN_TILE_VALUES = 4096
+_GAIN_TURNS = 8
 
 
 def _warps_for(block: int) -> int:
@@ -145,3 +147,63 @@ def norm_backward(
         num_warps=_warps_for(block),
     )
     return grad_x
+
+
+@launcher
+@triton.jit
+def _gain_gradient_kernel(
+    grad_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    grad_stride: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_VECTORS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TURNS: tl.constexpr,
+) -> None:
+    """Add up `grad * normed x` over TURNS * BLOCK_VECTORS *vectors*, each of which is one head of one row.
+
+    grad and x are [rows, HEADS, SIZE], with these strides between rows. The sums are float32 [programs, SIZE].
+    """
+    program = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)[None, :]
+    sums = tl.zeros((BLOCK_VECTORS, BLOCK), tl.float32)
+    for turn in range(TURNS):
+        vectors = (program * TURNS + turn) * BLOCK_VECTORS + tl.arange(0, BLOCK_VECTORS)[:, None]
+        vector_rows = vectors // HEADS
+        offsets_in_row = vectors % HEADS * SIZE + columns
+        mask = (vector_rows < rows) & (columns < SIZE)
+        x = tl.load(x_ptr + vector_rows * x_stride + offsets_in_row, mask=mask, other=0.0).to(tl.float32)
+        grad = tl.load(grad_ptr + vector_rows * grad_stride + offsets_in_row, mask=mask, other=0.0).to(tl.float32)
+        inverse = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / SIZE + eps)
+        sums += tl.where(mask, grad * x * inverse, 0.0)
+    tl.store(sums_ptr + program * SIZE + columns, tl.sum(sums, axis=0, keep_dims=True), mask=columns < SIZE)
+
+
+def gain_gradient(grad: Tensor, x: Tensor, eps: float) -> Tensor:
+    """Return the gradient [size] of a norm's weight. Its input x and its output's gradient are [rows, heads, size]."""
+    rows, heads, size = x.shape
+    block = next_power_of_2(size)
+    block_vectors = max(1, _GAIN_TILE_VALUES // block)
+    programs = cdiv(rows * heads, block_vectors * _GAIN_TURNS)
+    sums = x.new_empty(programs, size, dtype=torch.float32)
+    _gain_gradient_kernel[(programs,)](
+        grad_ptr=grad,
+        x_ptr=x,
+        sums_ptr=sums,
+        grad_stride=grad.stride(0),
+        x_stride=x.stride(0),
+        rows=rows,
+        eps=eps,
+        HEADS=heads,
+        SIZE=size,
+        BLOCK_VECTORS=block_vectors,
+        BLOCK=block,
+        TURNS=_GAIN_TURNS,
+        num_warps=_warps_for(block_vectors * block),
+    )
+    return sums.sum(0)
