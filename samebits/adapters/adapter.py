@@ -13,12 +13,12 @@ from samebits.adapters.file import FileLayout, FileStamp, lay_out
 from samebits.adapters.full_weights import FullWeights
 from samebits.adapters.lora import LoraWeights, lora_scale
 from samebits.adapters.peft_format.writing import BaseClass, in_peft_order, peft_specs, peft_targets
-from samebits.adapters.safetensors_parts import raw_bytes
 from samebits.distributed.group import cut
 from samebits.kernels.records import LoraTerm
 from samebits.layers.linear import TargetModule, is_router
 from samebits.loading.checkpoint import json_digest
 from samebits.loading.digests import host_digests
+from samebits.loading.safetensors_parts import raw_bytes
 from samebits.models.base import LanguageModel
 
 

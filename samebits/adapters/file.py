@@ -8,9 +8,9 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from samebits.adapters import safetensors_parts
-from samebits.adapters.safetensors_parts import TensorSpec
 from samebits.errors import InvalidInputError, UnsupportedError
+from samebits.loading import safetensors_parts
+from samebits.loading.safetensors_parts import TensorSpec
 
 DIGEST = re.compile("[0-9a-f]{32}")  # the form of an adapter's name
 

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from samebits.adapters.file import FileLayout, FileStamp, lay_out
-from samebits.adapters.safetensors_parts import TensorSpec, raw_bytes
 from samebits.batch import ReplacedWeights
 from samebits.errors import InvalidInputError
 from samebits.kernels.quantised import Matrix, Quantised
 from samebits.loading.checkpoint import json_digest
 from samebits.loading.digests import in_threads, matrix_digest
+from samebits.loading.safetensors_parts import TensorSpec, raw_bytes
 from samebits.loading.tensor_files import SCALES
 from samebits.models import components
 from samebits.models.base import LanguageModel

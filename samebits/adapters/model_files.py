@@ -13,8 +13,8 @@ from torch import Tensor
 
 from samebits.adapters.adapter import Version
 from samebits.adapters.merging import LM_HEAD_WEIGHT, LazyTensor, merged_tensors
-from samebits.adapters.safetensors_parts import TYPE_NAMES, TensorSpec, header, raw_bytes
 from samebits.errors import PreconditionError, UnsupportedError
+from samebits.loading.safetensors_parts import TYPE_NAMES, TensorSpec, header, raw_bytes
 from samebits.loading.tensor_files import FLOATS
 from samebits.models import FAMILIES
 from samebits.program import Program

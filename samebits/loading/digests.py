@@ -11,6 +11,7 @@ import torch
 from samebits.distributed.group import Group, cut, sizes
 from samebits.kernels.quantised import Matrix, dequantise, mapped
 from samebits.layers.checkpoint_layer import pieces
+from samebits.loading.safetensors_parts import raw_bytes
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def values_digest(shape: Sequence[int], read: Callable[[slice], Matrix], dtype: 
     digest = new_digest(shape)
     for rows in pieces(shape, range(shape[0])):
         values = dequantise(read(cut(rows))).detach().to("cpu", dtype)
-        digest.update(values.contiguous().view(torch.uint8).numpy().data)
+        digest.update(raw_bytes(values))
         del values  # before the next piece is read
     return digest.hexdigest()
 
@@ -45,12 +46,8 @@ def matrix_digest(matrix: Matrix) -> str:
     all_rows = mapped(lambda tensor: tensor.detach().reshape(-1, tensor.shape[-1]), matrix)
     height = max(1, _HASHED_VALUES // matrix.shape[-1])
     for start in range(0, len(all_rows), height):
-        digest.update(_bytes(dequantise(all_rows[start : start + height]).cpu()))
+        digest.update(raw_bytes(dequantise(all_rows[start : start + height]).cpu()))
     return digest.hexdigest()
-
-
-def _bytes(tensor: torch.Tensor) -> memoryview:
-    return tensor.contiguous().view(torch.uint8).numpy().data
 
 
 def host_digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
@@ -58,12 +55,12 @@ def host_digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
     Most are small, and for those the threads only hash. Calls to torch would make them queue for the GIL.
     """
-    contents = {name: _bytes(tensor) for name, tensor in tensors.items() if tensor.is_contiguous()}
+    contents = {name: raw_bytes(tensor) for name, tensor in tensors.items() if tensor.is_contiguous()}
 
     def digest_of(name: str) -> str:
         digest = new_digest(tensors[name].shape)
         # As a matrix, a permuted tensor is copied in tiles.
-        digest.update(contents[name] if name in contents else _bytes(tensors[name].flatten(1)))
+        digest.update(contents[name] if name in contents else raw_bytes(tensors[name].flatten(1)))
         return digest.hexdigest()
 
     return in_threads(digest_of, tensors)

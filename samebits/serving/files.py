@@ -30,11 +30,14 @@ def write_partial(folder: Path, parts: Iterable[bytes | memoryview]) -> Path:
     return Path(name)
 
 
-def append(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """Add to a file. If it was deleted meanwhile, it is not made again."""
+def append(path: Path, parts: Iterable[bytes | memoryview], *, durable: bool = False) -> None:
+    """Add to a file, and sync it if it must be `durable`. If it was deleted meanwhile, it is not made again."""
     with path.open("r+b") as file:
         file.seek(0, os.SEEK_END)
         file.writelines(parts)
+        if durable:
+            file.flush()
+            os.fsync(file)
 
 
 def put_in_place(partial: Path, path: Path, *, durable: bool) -> None:

@@ -12,10 +12,10 @@ from samebits.adapters import full_weights
 from samebits.adapters.adapter import Adapter, adapter_digest
 from samebits.adapters.file import FileLayout
 from samebits.adapters.peft_format.writing import BaseClass, in_peft_order
-from samebits.adapters.safetensors_parts import raw_bytes
 from samebits.distributed.group import span
 from samebits.kernels.quantised import Matrix, dequantise, mapped
 from samebits.loading.digests import in_threads, new_digest
+from samebits.loading.safetensors_parts import raw_bytes
 from samebits.program import Program
 from trainer_service.parallel.groups import Groups
 from trainer_service.parameters.config import VALUE_HEAD, SessionConfig
@@ -62,14 +62,17 @@ def _gathered(piece: Piece, held: Matrix, *, to: int, program: Program, groups: 
     if not routing or experts.alone or not is_per_expert(piece.key):
         return held[piece.start : piece.stop] if groups.stage.rank == to else None
 
-    holdings = [span(routing.experts, experts.size, rank) for rank in range(experts.size)]
-    overlaps = [range(max(own.start, piece.start), min(own.stop, piece.stop)) for own in holdings]
-    own = overlaps[experts.rank]
-    first = own.start - holdings[experts.rank].start
+    held_by_rank = [span(routing.experts, experts.size, rank) for rank in range(experts.size)]
+    wanted_by_rank = [range(max(ids.start, piece.start), min(ids.stop, piece.stop)) for ids in held_by_rank]
+    wanted_here = wanted_by_rank[experts.rank]
+    first_wanted = wanted_here.start - held_by_rank[experts.rank].start
+    contribution = held[first_wanted : first_wanted + len(wanted_here)]
+
+    # Every group of expert ranks gathers, and only the copy on the rank `to` is kept.
     receiver = to % experts.size
-    sent = [len(own) if rank == receiver else 0 for rank in range(experts.size)]
-    received = [len(rows) if experts.rank == receiver else 0 for rows in overlaps]
-    whole = mapped(partial(experts.exchange, sent=sent, received=received), held[first : first + len(own)])
+    sent = [len(wanted_here) if rank == receiver else 0 for rank in range(experts.size)]
+    received = [len(ids) if experts.rank == receiver else 0 for ids in wanted_by_rank]
+    whole = mapped(partial(experts.exchange, sent=sent, received=received), contribution)
     return whole if groups.stage.rank == to else None
 
 

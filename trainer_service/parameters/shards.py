@@ -7,7 +7,6 @@ its key. If it holds only some experts, such as 8 to 15, they are stored as "KEY
 import hashlib
 import json
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +18,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from samebits.errors import DamagedError
+from samebits.loading import safetensors_parts
+from samebits.loading.safetensors_parts import LENGTH_BYTES, TensorSpec
+from samebits.serving.files import append
 from trainer_service.parameters.masters import Shape
 
 VALUE_BYTES = 4
-_LENGTH_BYTES = 8  # A safetensors file begins with its header's length.
-_HEADER_ALIGNMENT = 8
 _HASHED_BYTES = 1 << 20  # at a time
 _SOME_ROWS = re.compile(r"(?P<key>.+)\[(?P<first>[0-9]{1,18}):[0-9]{1,18}\]")
 
@@ -59,16 +59,11 @@ def _name_and_shape(span: Span, whole: Shape) -> tuple[str, list[int]]:
 
 def header(spans: Sequence[Span], shapes: Mapping[str, Shape]) -> bytes:
     """Return the start of a shard. The values of these spans follow it, in this order."""
-    entries = {}
-    offset = 0
+    specs = []
     for span in spans:
         name, shape = _name_and_shape(span, shapes[span.key])
-        end = offset + span.size * VALUE_BYTES
-        entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": [offset, end]}
-        offset = end
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _HEADER_ALIGNMENT)
-    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        specs.append(TensorSpec(name, torch.float32, shape))
+    return safetensors_parts.header(specs, metadata={})
 
 
 class Checksum:
@@ -83,11 +78,7 @@ class Checksum:
     def append(self, file: str, data: Tensor) -> None:
         """Add a host tensor's bytes to an existing file. They are synced now, so that no later sync takes long."""
         content = data.numpy().data
-        with open(file, "r+b") as stream:
-            stream.seek(0, os.SEEK_END)
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
+        append(Path(file), [content], durable=True)
         self._sha256.update(content)
 
     def read(self, extent: Extent) -> None:
@@ -177,7 +168,7 @@ def _pieces(path: str, file: Path, shapes: Mapping[str, Shape]) -> list[_Piece]:
     except SafetensorError as error:
         raise DamagedError(f"{path} is damaged: {error}") from error
     with file.open("rb") as stream:
-        entries = json.loads(stream.read(int.from_bytes(stream.read(_LENGTH_BYTES), "little")))
+        entries = json.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES), "little")))
         data_start = stream.tell()
     entries.pop("__metadata__", None)
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from samebits.adapters.file import FileLayout
-from samebits.adapters.safetensors_parts import raw_bytes
+from samebits.loading.safetensors_parts import raw_bytes
 from samebits.serving.progress import Progress
 from samebits.serving.ranks import Ranks
 from trainer_service.parameters import exports

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from samebits.adapters.lora import KINDS, LoraWeights
-from samebits.adapters.safetensors_parts import TensorSpec
 from samebits.layers.linear import is_router
+from samebits.loading.safetensors_parts import TensorSpec
 from samebits.models import FAMILIES
 from samebits.runtime.hub import read_json
 

@@ -15,7 +15,7 @@ TYPE_NAMES = {
     torch.float8_e4m3fn: "F8_E4M3",
     torch.int64: "I64",
 }
-_LENGTH_BYTES = 8  # A safetensors file begins with its header's length.
+LENGTH_BYTES = 8  # A safetensors file begins with its header's length.
 
 
 class TensorSpec(NamedTuple):
@@ -40,8 +40,8 @@ def header(specs: Iterable[TensorSpec], metadata: Mapping[str, str]) -> bytes:
         entries[spec.name] = {"dtype": TYPE_NAMES[spec.dtype], "shape": list(spec.shape), "data_offsets": [start, end]}
         start = end
     text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
