@@ -90,17 +90,18 @@ def _stock_sampling_seconds(stock: Sampler, shape: Shape, *, cache_first: bool) 
 
 
 def measure(trainer: Server, stock: Sampler, shape: Shape) -> Comparison:
-    """Time the second of two steps, on both sides. The first compiles kernels, and trains our adapter.
+    """Time the better of two steps, on both sides. One before them compiles kernels, and trains our adapter.
 
-    Stock SGLang gets the better of two ways to sample a group.
+    Stock SGLang samples a group in another way in each of the two.
     """
     session = new_session(trainer)
-    _, ours = (_our_step(session, shape) for _ in range(2))
+    _, *our_steps = (_our_step(session, shape) for _ in range(3))
+    ours = min(our_steps, key=sum)
     session.close()
     _, *their_times = (_stock_sampling_seconds(stock, shape, cache_first=first) for first in (True, True, False))
     their_sampling = min(their_times)
     # The table's rows wait for the trainer's peer, which may take long or fail.
-    print(f"{shape}: ours took {ours}, and stock SGLang {their_sampling:.2f} s", file=sys.stderr)
+    print(f"{shape}: ours took {our_steps}, and stock SGLang {their_times}", file=sys.stderr)
 
     def report_beside(peer: str, theirs: Cost) -> None:
         report_seconds(f"A step: {shape}", ours=sum(ours), peer="both peers", theirs=their_sampling + theirs.seconds)

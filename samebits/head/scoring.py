@@ -1,9 +1,10 @@
 """Scoring tokens: the LM head's matmul, softmax and logprobs as one autograd node.
 
 The logits of a batch, [rows, vocabulary] in float32, would be the largest tensor in training. So the head works through
-its rows in chunks, and never holds or saves more than one chunk's logits.
+its rows in chunks, and never holds or saves more than a few chunks' logits.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from samebits.kernels.records import Distribution, RowSampling, to_device
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 160 << 20}
 _CHUNK_ROW_MULTIPLE = 128
 _LEAST_CHUNK_ROWS = 16
+_KEPT_CHUNKS = {"cpu": 2, "cuda": 4}  # whose logits the backward pass need not make again
 
 
 def score(kernels: Kernels, hidden: Tensor, head: Head, query: Query, shards: Shards | None = None) -> Scores:
@@ -54,7 +56,8 @@ def score(kernels: Kernels, hidden: Tensor, head: Head, query: Query, shards: Sh
         support_sizes=support_sizes,
         width=max(widths),
     )
-    outputs = _Score.apply(hidden, softmax, head, query, *head.leaves)
+    trained_leaves = head.leaves if torch.is_grad_enabled() else ()
+    outputs = _Score.apply(hidden, softmax, head, query, *trained_leaves)
     logprobs, plain, divergence, alternatives, entropy, drawn = outputs
     if width < max(widths):
         alternatives = alternatives[:, :width]
@@ -199,12 +202,11 @@ class _Scorer:
             drawn=allocate(wanted=self.query.draws is not None, dtype=self.query.tokens.dtype),
         )
 
-    def forward(self, hidden: Tensor, rows: slice, *, scores: Scores, directions: Tensor | None) -> Distribution:
+    def forward(self, logits: Tensor, rows: slice, *, scores: Scores, directions: Tensor | None) -> Distribution:
         """Fill in a chunk of the `scores`, and of the `directions` if they are wanted. Return its distribution."""
         query = self.query
         softmax = self.softmax
         tokens = query.tokens[rows]
-        logits = self.head.logits(self.kernels, hidden[rows]).out
         if query.plain:
             scores.plain_logprobs[rows] = softmax.logprobs(logits, self._plain_distribution(logits), tokens)
         if query.teacher is not None:
@@ -315,9 +317,11 @@ class _Scorer:
 
 
 class _Score(Function):
-    """Saves the hidden states and each chunk's small `Distribution`, and makes the logits again in the backward pass.
+    """Saves the hidden states, each chunk's small `Distribution`, and the first chunks' logits.
 
-    Usually it can do better. When only `logprobs` has a gradient and the head is not trained, a row's gradient is a
+    The backward pass makes the other logits again.
+
+    Often it can do better. When only `logprobs` has a gradient and the head is not trained, a row's gradient is a
     number, which the loss gives later, times a *direction* that is known while the logits are at hand. Then it saves
     only the directions [rows, hidden], and the backward pass is one multiplication.
     """
@@ -335,9 +339,15 @@ class _Score(Function):
             directions = torch.empty_like(hidden, dtype=head.contract.gradient)
 
         ctx.distributions = []
+        ctx.kept_logits = deque()
+        keeps_logits = any(ctx.needs_input_grad) and directions is None
         for rows in chunks(len(hidden), max(softmax.widths), hidden.device):
-            distribution = scorer.forward(hidden, rows, scores=scores, directions=directions)
+            logits = head.logits(softmax.kernels, hidden[rows])
+            distribution = scorer.forward(logits.out, rows, scores=scores, directions=directions)
             ctx.distributions.append((rows, distribution))
+            if keeps_logits and len(ctx.kept_logits) < _KEPT_CHUNKS[hidden.device.type]:
+                ctx.kept_logits.append(logits)
+            del logits  # before the next chunk's are made
 
         logprobs = softmax.own_rows(scores.logprobs)
         plain = softmax.own_rows(scores.plain_logprobs)
@@ -391,7 +401,7 @@ class _Score(Function):
         running = None if head.leaf is None else ops.running_gradient(head.leaf)
         grad_leaves = [leaf.new_zeros(leaf.shape) for leaf in head.leaves] if running is None else [running]
         for rows, distribution in ctx.distributions:
-            logits, lora_hidden = head.logits(kernels, hidden[rows])
+            logits, lora_hidden = ctx.kept_logits.popleft() if ctx.kept_logits else head.logits(kernels, hidden[rows])
             grad_logits = scorer.logits_gradient(
                 logits,
                 rows,

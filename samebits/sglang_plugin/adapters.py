@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Protocol
@@ -185,18 +186,23 @@ class AdapterSlots:
         rank = max(loaded.ranks.values()) if isinstance(loaded, Adapter) else 0
         if rank > self._max_rank:
             raise UnsupportedError(f"the adapter's rank is {rank}, over the sampler's --max-lora-rank {self._max_rank}")
-        if DIGEST.fullmatch(ref.lora_name) and ref.lora_name != loaded.digest:
-            raise InvalidInputError(f"the adapter named {ref.lora_name} has the digest {loaded.digest}")
 
-        if isinstance(loaded, Adapter):
-            self._lora_terms[ref.lora_id] = loaded.matmuls(self._program.model, self._program.kernels.device)
-        else:
+        terms = {}
+        with ThreadPoolExecutor(max_workers=1) as hasher:  # It works while the weights move to the device.
+            hashing = hasher.submit(lambda: loaded.digest)
+            if isinstance(loaded, Adapter):
+                terms = loaded.matmuls(self._program.model, self._program.kernels.device)
+        digest = hashing.result()
+        if DIGEST.fullmatch(ref.lora_name) and ref.lora_name != digest:
+            raise InvalidInputError(f"the adapter named {ref.lora_name} has the digest {digest}")
+
+        if isinstance(loaded, FullWeights):
             self._versions.add(ref.lora_id, self._part_to_keep(loaded))
-            self._lora_terms[ref.lora_id] = {}
+        self._lora_terms[ref.lora_id] = terms
         if rank > _USUAL_MAX_RANK:
             self._high_rank_ids.add(ref.lora_id)
         self._wait_for_device()  # the model runs on another stream
-        self.digests[ref.lora_id] = loaded.digest
+        self.digests[ref.lora_id] = digest
         self.lora_refs[ref.lora_id] = ref
 
     def _part_to_keep(self, weights: FullWeights) -> FullWeights:

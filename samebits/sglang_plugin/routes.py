@@ -31,7 +31,8 @@ from samebits.sglang_plugin import SPOOL
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
-_MAX_WAITING_CHUNKS = 64  # of an upload, when the disk is slower than the network. Each has a few hundred KiB.
+_WRITE_BYTES = 4 << 20  # of an upload, at a time
+_MAX_WAITING_WRITES = 4  # when the disk is slower than the network
 
 # The starts of routes that change the weights, take pickles, or call parts of SGLang's own models that ours lacks.
 _SHUT_PREFIXES = (
@@ -68,13 +69,27 @@ async def _temporary_file(folder: Path) -> AsyncIterator[IO[bytes]]:
         await asyncio.to_thread(file.close)
 
 
+async def _in_batches(request: Request) -> AsyncIterator[list[bytes]]:
+    """Yield a request's body in lists of chunks. Waking a thread for each chunk would slow the event loop."""
+    batch = []
+    size = 0
+    async for chunk in request.stream():
+        batch.append(chunk)
+        size += len(chunk)
+        if size >= _WRITE_BYTES:
+            yield batch
+            batch = []
+            size = 0
+    yield batch
+
+
 async def _receive(request: Request, file: IO[bytes]) -> None:
-    """Write a request's body to a file. A thread writes each chunk while the next ones arrive."""
-    writes: deque[Future[int]] = deque()
+    """Write a request's body to a file. A thread writes each batch while the next ones arrive."""
+    writes: deque[Future[None]] = deque()
     with ThreadPoolExecutor(max_workers=1) as writer:
-        async for chunk in request.stream():
-            writes.append(writer.submit(file.write, chunk))
-            if len(writes) > _MAX_WAITING_CHUNKS:
+        async for batch in _in_batches(request):
+            writes.append(writer.submit(file.writelines, batch))
+            if len(writes) > _MAX_WAITING_WRITES:
                 await asyncio.wrap_future(writes.popleft())  # raises the error of a full disk
         await asyncio.wrap_future(writer.submit(file.flush))
     for write in writes:

@@ -112,6 +112,26 @@ def test_the_heads_gradient_in_several_chunks_agrees_with_float64(native_kernels
     check(ours, reference, [hidden], kernels)
 
 
+def test_a_trained_heads_gradients_are_the_same_from_kept_logits_and_from_new_ones(native_kernels, monkeypatch):
+    kernels = native_kernels
+    monkeypatch.setitem(scoring._CHUNK_LOGITS, kernels.device.type, 1)
+    rng = np.random.default_rng(0)
+    weight = normal(rng, kernels, 2500, 24, scale=0.3)
+    hidden = normal(rng, kernels, 40, 24).requires_grad_()
+    leaf = weight.float().requires_grad_()
+    query = head.Query(on_device(kernels, list(range(40))), repeated([Sampling(temperature=0.7)], [40], kernels.device))
+
+    def gradients(kept_chunks):
+        monkeypatch.setitem(scoring._KEPT_CHUNKS, kernels.device.type, kept_chunks)
+        logprobs = head.score(kernels, hidden, head.Head(weight, leaf=leaf), query).logprobs
+        return torch.autograd.grad(logprobs.sum(), [hidden, leaf])
+
+    expected = gradients(kept_chunks=0)
+    assert all(gradient.any() for gradient in expected)
+    for kept_chunks in (2, 3):
+        assert all(map(torch.equal, gradients(kept_chunks), expected))
+
+
 def test_top_p_renormalises_and_dropped_logits_get_no_gradient(kernels):
     logits = on_device(kernels, [[0.5, 0.3, 0.15, 0.05]]).log()
     distribution = kernels.distribution(logits, repeated([Sampling(top_p=0.7)], [1], kernels.device))

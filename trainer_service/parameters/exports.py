@@ -1,8 +1,9 @@
 """The ranks' side of exporting a session's rounded weights: their digest, and their file's bytes a buffer at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from trainer_service.parameters.config import VALUE_HEAD, SessionConfig
 from trainer_service.parameters.masters import Masters, is_per_expert, lora_keys, master_shapes
 
 BUFFER_VALUES = 1 << 24
+_HASHED_TOGETHER = 16  # large tensors in one buffer, each of which a thread hashes
 
 
 class Piece(NamedTuple):
@@ -32,27 +34,37 @@ class Piece(NamedTuple):
     stop: int
 
 
-def buffers(shapes: Mapping[str, Sequence[int]], *, split: bool) -> Iterator[list[Piece]]:
-    """Group these tensors, in order, into buffers. A larger one is `split` by rows, or else is a buffer by itself.
+def _cut(key: str, shape: Sequence[int], *, most_values: int) -> list[Piece]:
+    """Cut a tensor into pieces of at most so many values, or else of one row."""
+    rows, *row_shape = shape
+    height = max(1, most_values // math.prod(row_shape))
+    return [Piece(key, start, min(start + height, rows)) for start in range(0, rows, height)]
 
-    No buffer has two pieces of one tensor.
-    """
-    buffer: list[Piece] = []
+
+def _buffers(pieces: Iterable[Piece], shapes: Mapping[str, Sequence[int]]) -> Iterator[list[Piece]]:
+    """Group pieces, in order, into buffers. None has two pieces of one tensor. A larger piece is one by itself."""
+    buffer: dict[str, Piece] = {}
     room = BUFFER_VALUES
-    for key, (rows, *row_shape) in shapes.items():
-        row_values = math.prod(row_shape)
-        height = max(1, BUFFER_VALUES // row_values) if split else rows
-        for start in range(0, rows, height):
-            stop = min(start + height, rows)
-            values = (stop - start) * row_values
-            if buffer and values > room:
-                yield buffer
-                buffer = []
-                room = BUFFER_VALUES
-            buffer.append(Piece(key, start, stop))
-            room -= values
+    for piece in pieces:
+        values = (piece.stop - piece.start) * math.prod(shapes[piece.key][1:])
+        if buffer and (values > room or piece.key in buffer):
+            yield list(buffer.values())
+            buffer = {}
+            room = BUFFER_VALUES
+        buffer[piece.key] = piece
+        room -= values
     if buffer:
-        yield buffer
+        yield list(buffer.values())
+
+
+def hashing_buffers(shapes: Mapping[str, Sequence[int]]) -> Iterator[list[Piece]]:
+    """Group the tensors' first pieces into buffers, then their second pieces, and so on.
+
+    One tensor's bytes can only be hashed in order. So a buffer has pieces of many, to keep threads and ranks busy.
+    """
+    by_tensor = [_cut(key, shape, most_values=BUFFER_VALUES // _HASHED_TOGETHER) for key, shape in shapes.items()]
+    in_turn = [piece for pieces in zip_longest(*by_tensor) for piece in pieces if piece]
+    return _buffers(in_turn, shapes)
 
 
 def _gathered(piece: Piece, held: Matrix, *, to: int, program: Program, groups: Groups) -> Matrix | None:
@@ -106,7 +118,7 @@ def own_digests(masters: Masters, program: Program, groups: Groups, tick: Callab
         contents = {key: raw_bytes(tensor) for key, tensor in _on_host(tensors, program).items()}
         in_threads(lambda key: digests[key].update(contents[key]), contents)
 
-    for buffer in buffers(shapes, split=True):
+    for buffer in hashing_buffers(shapes):
         values = {}
         for piece in buffer:
             matrix = _gathered(piece, masters.rounded[piece.key], to=owners[piece.key], program=program, groups=groups)
@@ -136,7 +148,9 @@ def plan(config: SessionConfig, program: Program, digest: str) -> tuple[FileLayo
     if config.components:
         tensors = full_weights.expected_tensors(config.components, program)
         layout = full_weights.file_layout(tensors, config.components, digest=digest, base_model=program.name)
-        return layout, list(buffers({key: spec.shape for key, spec in layout.tensors.items()}, split=True))
+        file_shapes = {key: spec.shape for key, spec in layout.tensors.items()}
+        pieces = [piece for key, shape in file_shapes.items() for piece in _cut(key, shape, most_values=BUFFER_VALUES)]
+        return layout, list(_buffers(pieces, file_shapes))
 
     shapes = master_shapes(config, program)
     lora_weights = {}
@@ -153,4 +167,5 @@ def plan(config: SessionConfig, program: Program, digest: str) -> tuple[FileLayo
     )
     layout = without_values.file_layout(program.name)
     # PEFT interleaves the experts of a lora_b, so a LoRA weight moves whole.
-    return layout, list(buffers({key: shapes[key] for key in layout.tensors}, split=False))
+    whole_weights = [Piece(key, start=0, stop=shapes[key][0]) for key in layout.tensors]
+    return layout, list(_buffers(whole_weights, shapes))
