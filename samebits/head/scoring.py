@@ -321,9 +321,9 @@ class _Score(Function):
 
     The backward pass makes the other logits again.
 
-    Often it can do better. When only `logprobs` has a gradient and the head is not trained, a row's gradient is a
-    number, which the loss gives later, times a *direction* that is known while the logits are at hand. Then it saves
-    only the directions [rows, hidden], and the backward pass is one multiplication.
+    Often it needs no logits at all. When only `logprobs` has a gradient and the head is not trained, a row's gradient
+    is a number, which the loss gives later, times a *direction* that is known while the logits are at hand. Then it
+    saves only the directions [rows, hidden], and the backward pass is one multiplication.
     """
 
     @staticmethod
@@ -401,7 +401,10 @@ class _Score(Function):
         running = None if head.leaf is None else ops.running_gradient(head.leaf)
         grad_leaves = [leaf.new_zeros(leaf.shape) for leaf in head.leaves] if running is None else [running]
         for rows, distribution in ctx.distributions:
-            logits, lora_hidden = ctx.kept_logits.popleft() if ctx.kept_logits else head.logits(kernels, hidden[rows])
+            if ctx.kept_logits:
+                logits, lora_hidden = ctx.kept_logits.popleft()
+            else:
+                logits, lora_hidden = head.logits(kernels, hidden[rows])
             grad_logits = scorer.logits_gradient(
                 logits,
                 rows,
@@ -426,4 +429,6 @@ class _Score(Function):
 
         if grad_hidden is not None:
             grad_hidden = softmax.own_sums(grad_hidden).bfloat16()
-        return grad_hidden, None, None, None, *(grad_leaves if running is None else [None])
+        if running is not None:  # The weight's leaf has its gradient already.
+            return grad_hidden, None, None, None, None
+        return grad_hidden, None, None, None, *grad_leaves

@@ -28,9 +28,12 @@ class Source(NamedTuple):
     rows: range
 
 
-def pieces(shape: Sequence[int], rows: range) -> Iterator[range]:
-    """Split these rows of a tensor into runs that are read one at a time, since a layer's experts weigh gigabytes."""
-    height = max(1, _PIECE_VALUES // math.prod(shape[1:]))
+def pieces(shape: Sequence[int], rows: range, *, most_values: int | None = None) -> Iterator[range]:
+    """Split these rows of a tensor into runs that are read one at a time, since a layer's experts weigh gigabytes.
+
+    A run has at most `most_values`, or else is one row.
+    """
+    height = max(1, (most_values or _PIECE_VALUES) // math.prod(shape[1:]))
     for start in range(0, len(rows), height):
         yield rows[start : start + height]
 

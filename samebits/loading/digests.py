@@ -44,9 +44,8 @@ def matrix_digest(matrix: Matrix) -> str:
     """Return the `values_digest` of a weight as the kernels read it: in float32 if it is held so, and else in bf16."""
     digest = new_digest(matrix.shape)
     all_rows = mapped(lambda tensor: tensor.detach().reshape(-1, tensor.shape[-1]), matrix)
-    height = max(1, _HASHED_VALUES // matrix.shape[-1])
-    for start in range(0, len(all_rows), height):
-        digest.update(raw_bytes(dequantise(all_rows[start : start + height]).cpu()))
+    for rows in pieces(all_rows.shape, range(len(all_rows)), most_values=_HASHED_VALUES):
+        digest.update(raw_bytes(dequantise(all_rows[cut(rows)]).cpu()))
     return digest.hexdigest()
 
 

@@ -15,6 +15,7 @@ from samebits.adapters.file import FileLayout
 from samebits.adapters.peft_format.writing import BaseClass, in_peft_order
 from samebits.distributed.group import span
 from samebits.kernels.quantised import Matrix, dequantise, mapped
+from samebits.layers import checkpoint_layer
 from samebits.loading.digests import in_threads, new_digest
 from samebits.loading.safetensors_parts import raw_bytes
 from samebits.program import Program
@@ -36,9 +37,8 @@ class Piece(NamedTuple):
 
 def _cut(key: str, shape: Sequence[int], *, most_values: int) -> list[Piece]:
     """Cut a tensor into pieces of at most so many values, or else of one row."""
-    rows, *row_shape = shape
-    height = max(1, most_values // math.prod(row_shape))
-    return [Piece(key, start, min(start + height, rows)) for start in range(0, rows, height)]
+    runs = checkpoint_layer.pieces(shape, range(shape[0]), most_values=most_values)
+    return [Piece(key, rows.start, rows.stop) for rows in runs]
 
 
 def _buffers(pieces: Iterable[Piece], shapes: Mapping[str, Sequence[int]]) -> Iterator[list[Piece]]:

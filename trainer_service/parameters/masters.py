@@ -204,7 +204,7 @@ class Masters(ABC):
             if source.leaf in leaf_gradients
         }
 
-    def gather(self, gradients: Mapping[str, Tensor], divisor: int = 1) -> Tensor:
+    def gather(self, gradients: Mapping[str, Tensor], *, divisor: int = 1) -> Tensor:
         """Divide some masters' gradients, by key, into a new buffer like `self.flat`, which is 0 for the others."""
         flat = torch.empty_like(self.flat)
         for span in self.spans.values():
@@ -213,6 +213,9 @@ class Masters(ABC):
             if key not in gradients:
                 view.zero_()
                 continue
+            gradient = gradients[key]
             scale = self._gradient_sources[key].scale
-            torch.div(gradients[key] if scale is None else gradients[key] * scale, divisor, out=view)
+            if scale is not None:
+                gradient = gradient * scale
+            torch.div(gradient, divisor, out=view)
         return flat

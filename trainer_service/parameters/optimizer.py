@@ -170,7 +170,8 @@ class Optimizer:
             by_key: dict[str, Tensor] = {}
             for part, share in shares.items():
                 by_key |= self._sums[part].by_key(share)
-            gradients.append(self._masters.gather(by_key, tokens if reduction is _Reduction.TOKEN_MEAN else 1))
+            divisor = tokens if reduction is _Reduction.TOKEN_MEAN else 1
+            gradients.append(self._masters.gather(by_key, divisor=divisor))
         total, *others = gradients
         for other in others:
             total += other
